@@ -148,7 +148,9 @@ def _describe(descriptor: Descriptor | None, origin: str) -> dict[str, Any]:
     if descriptor["format"] != descriptor["ori_format"]:
         described |= {f"{origin}_format": descriptor["ori_format"], f"{origin}_shape": descriptor["ori_shape"]}
     if -1 in descriptor["shape"]:
-        described["shape_range"] = [[least, most or -1] for least, most in descriptor["range"]]
+        # ATC takes one range for each -1, and none for a known size.
+        sizes = zip(descriptor["shape"], descriptor["range"], strict=True)
+        described["shape_range"] = [[least, most or -1] for size, (least, most) in sizes if size == -1]
     return described
 
 
