@@ -31,17 +31,22 @@ def add_layer_norm(
 ) -> list[Tensor]:
     """LayerNorm of the unrounded x + residual, and that sum."""
     total = _add(x, residual, layout)
-    return [_scale(_centre(total, layout), gamma, beta, layout, epsilon, x.dtype), _round(total, x.dtype)]
+    return [_scale(_centre(total, layout), gamma, beta, layout, epsilon, x.dtype), _sum_output(total, x.dtype)]
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, gamma: Tensor | None, layout: Layout, epsilon: float) -> list[Tensor]:
     """RMSNorm of the unrounded x + residual, and that sum."""
     total = _add(x, residual, layout)
-    return [_scale(total, gamma, None, layout, epsilon, x.dtype), _round(total, x.dtype)]
+    return [_scale(total, gamma, None, layout, epsilon, x.dtype), _sum_output(total, x.dtype)]
 
 
 def _add(x: Tensor, residual: Tensor, layout: Layout) -> Tensor:
     return _zero_padding(dsl.vadd(_widen(x), _widen(residual)), layout.paddings)
+
+
+def _sum_output(total: Tensor, dtype: str) -> Tensor:
+    """A node of its own, since CANN's schedule for long rows fails on an output that also feeds a reduction."""
+    return dsl.vmuls(total, tvm.const(1, "float32")) if dtype == "float32" else _round(total, dtype)
 
 
 def _centre(values: Tensor, layout: Layout) -> Tensor:

@@ -85,6 +85,16 @@ def masked_output(dsl, x, axes):
     return [*centre(dsl, mask(dsl, y), axes), y]
 
 
+def reduced_output(dsl, x, axes):
+    y = dsl.vabs(x)
+    return [*centre(dsl, y, axes), y]
+
+
+def indirectly_reduced_output(dsl, x, axes):
+    y = dsl.vabs(x)
+    return [*centre(dsl, dsl.vmul(y, y), axes), y]
+
+
 def narrow_broadcast_first(dsl, x, axes):
     statistic = dsl.reduce_sum(x, axes, True)
     return [dsl.vadd(statistic, dsl.broadcast(1, statistic.shape, "float32")), *centre(dsl, x, axes)]
@@ -101,6 +111,8 @@ def narrow_broadcast_first(dsl, x, axes):
         (narrow_broadcast_first, "first broadcast"),
         (lambda dsl, x, axes: [dsl.vsub(x, total(dsl, mask(dsl, x), axes))], "in place"),
         (masked_output, "in place"),
+        (reduced_output, "feed a reduction"),
+        (indirectly_reduced_output, "feed a reduction"),
     ],
 )
 def test_norm_rules(tbe, graph, message):

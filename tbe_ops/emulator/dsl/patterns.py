@@ -88,3 +88,8 @@ def _check_norm(outputs: Sequence[te.Tensor], tensors: Sequence[te.Tensor]) -> N
                     "use for it; use the result of set_value there, or mask a copy made with vadds(x, 0)",
                     UNSUPPORTED,
                 )
+
+    # CANN fails on this only in its schedule for long rows (norm_schedule.py), which every open shape includes.
+    before_reductions = set(walk([tensor.op.input_tensors[0] for tensor in reductions]))
+    if any(same_shape(tensor.shape, full) and tensor in before_reductions for tensor in outputs):
+        raise broken("no output of the full shape may feed a reduction; return a copy made with vmuls(x, 1)")
