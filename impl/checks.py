@@ -44,9 +44,17 @@ def check_dtype(name: str, tensor: TensorInfo | None, allowed: Sequence[str], wh
         raise UnsupportedError(f"{name} is {tensor['dtype']}, but must be {choices}{why}")
 
 
+def has_path(name: str) -> bool:
+    """Whether a core can copy along a path such as "ub2l1". TIK's own answers are stale until `Tik()` is made."""
+    return platform.intrinsic_check_support(f"Intrinsic_data_move_{name}")
+
+
 def check_tik_chip() -> None:
-    chip = platform.get_soc_spec("SHORT_SOC_VERSION")
-    require(chip in ("Ascend310P", "Ascend910", "Ascend910B"), f"the kernel is for 310P, 910A and 910B, not for {chip}")
+    chip = platform.get_soc_spec("FULL_SOC_VERSION")
+    require(
+        has_path("ub2l1") == has_path("l0c2ub"),
+        f"the kernel is for cores whose Vector and Cube are joined both ways or not at all, so not for {chip}",
+    )
 
 
 def may_equal(first: Sequence[int], second: Sequence[int]) -> bool:

@@ -3,8 +3,8 @@
 Each core has a range of rows and, when rows are few, a range of columns. It takes its rows a panel at a time. GELU runs
 once for a panel, which is then multiplied by each tile of columns, a chunk of K at a time.
 
-    panel in L1 (310P, 910A)     x → UB → L1 → L0A       GELU of a chunk overlaps the first tile's earlier chunks
-    panel in a ring (910B)       x → UB → GM → L1 → L0A  GELU of the next panel overlaps all tiles of this one
+    panel in L1 (310P, 910)      x → UB → L1 → L0A       GELU of a chunk overlaps the first tile's earlier chunks
+    panel in a ring (910B, A3)   x → UB → GM → L1 → L0A  GELU of the next panel overlaps all tiles of this one
 
 The ring has two slots a core. It also serves the unified cores when K is too long for a panel in L1.
 """

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tbe.common import platform
 
-from .checks import UnsupportedError
+from .checks import UnsupportedError, has_path
 from .tik_program import HostTiling, ceil_div, merge_equal_rows, round_up
 
 SIDE = 16  # of a fractal, the Cube's unit; 16 columns are a strip
@@ -56,7 +56,7 @@ class Tiles(NamedTuple):
 
 def is_split_core() -> bool:
     """Whether Vector and Cube are separate cores, with no path from UB to L1 or from L0C to UB."""
-    return platform.get_soc_spec("SHORT_SOC_VERSION") == "Ascend910B"
+    return not has_path("ub2l1")
 
 
 def accumulator_count(tiles: Tiles) -> int:

@@ -6,7 +6,7 @@ from tbe_ops.errors import ArgumentError
 from tbe_ops.locations import OP_INFO
 from tbe_ops.op_schema import load_schemas, read_schema
 
-CHIPS = ("Ascend310B", "Ascend310P", "Ascend910", "Ascend910B")
+CHIPS = ("Ascend310B", "Ascend310P", "Ascend910", "Ascend910B", "Ascend910_93")
 FLOATS = {"float16", "bfloat16", "float32"}
 ROPE = (OP_INFO / "fused_rope.json").read_text()
 
@@ -88,6 +88,11 @@ def test_a_chip_keeps_whole_combinations_of_its_dtypes(stem, chip, x_dtypes):
 @pytest.mark.parametrize("stem", ["fused_gelu_matmul", "fused_rope"])
 def test_310b_has_only_the_norms(stem):
     assert load_schemas()[stem].for_chip("Ascend310B") is None
+
+
+@pytest.mark.parametrize("family", ["Ascend910B", "Ascend910_93"])
+def test_gelu_matmul_has_the_one_core_type_of_matmul_v2(family):
+    assert load_schemas()["fused_gelu_matmul"].for_chip(family).to_cann()["coreType"] == {"value": "AiCore"}
 
 
 def test_a_full_chip_name_is_refused():

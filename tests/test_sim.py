@@ -18,7 +18,15 @@ from tbe_ops.registry import operators
 from tbe_ops.sim.binaries import cann_arguments, describe
 from tbe_ops.sim.launch import run_program
 
-TIK_CHIPS = [name for name in CHIPS if name != "Ascend310B1"]
+TIK_CHIPS = [
+    "Ascend910B1",
+    "Ascend910_9362",
+    "Ascend910ProB",
+    "Ascend910B4",
+    "Ascend910A",
+    "Ascend310P3",
+    "Ascend310P1",
+]
 DESIGNS = ["Ascend910B1", "Ascend910A", "Ascend310P3"]
 
 each_chip = pytest.mark.parametrize("soc", TIK_CHIPS)

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from tbe_ops.cli.output import FAILED, json_option, print_json, print_table, progress
-from tbe_ops.emulator.chips import CHIPS, find_chip
+from tbe_ops.emulator.chips import ONE_CHIP_PER_CORE, find_chip
 from tbe_ops.errors import ArgumentError
 
 _CLAIMS = {"cpu": "measured on the CPU", "sim": "simulated, not run on an NPU,"}
@@ -22,7 +22,8 @@ _FIGURES = {"mean_relative": "Mean rel.", "mean_limit": "Limit", "max_relative":
     "socs",
     metavar="CHIP",
     multiple=True,
-    help="A chip to simulate or compile for; repeatable. [default: sim: all; npu: this machine's, or Ascend910B1]",
+    help="A chip to simulate or compile for; repeatable. "
+    "[default: sim: one for each kind of core; npu: this machine's, or Ascend910B1]",
 )
 @json_option
 def check(names: tuple[str, ...], backend: str, socs: tuple[str, ...], as_json: bool) -> None:
@@ -43,7 +44,7 @@ def check(names: tuple[str, ...], backend: str, socs: tuple[str, ...], as_json: 
     from tbe_ops.check import judge, plan
 
     started = time.perf_counter()
-    chips = [find_chip(soc) for soc in socs] or list(CHIPS.values())
+    chips = [find_chip(soc) for soc in socs] or list(ONE_CHIP_PER_CORE)
     steps = [(chip, *step) for chip in (chips if backend == "sim" else [None]) for step in plan(names, chip)]
     if not steps:
         raise ArgumentError(f"{' and '.join(socs)} cannot run {' or '.join(names)}")

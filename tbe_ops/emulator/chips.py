@@ -12,6 +12,9 @@ from tbe_ops.errors import ArgumentError
 KIB = 1024
 MIB = 1024 * KIB
 
+# The kinds of core, by CANN's AIC_version. Chips of one kind have the same buffers and take the same kernels.
+C100, C220, M200, M300 = "AIC-C-100", "AIC-C-220", "AIC-M-200", "AIC-M-300"
+
 
 @dataclass(frozen=True)
 class MemoryRates:
@@ -33,7 +36,8 @@ class MemoryRates:
 @dataclass(frozen=True)
 class Chip:
     name: str
-    short_name: str
+    short_name: str  # the family, by which a package files its op info
+    core: str
     ai_cores: int
     vector_cores: int  # beside the AI Cores, or the vector halves of them where cube_vector_split is set
     clock_mhz: int
@@ -49,7 +53,7 @@ class Chip:
     @property
     def intrinsics(self) -> Mapping[str, frozenset[str]]:
         """Instruction name, without `Intrinsic_`, to its dtypes (or conversions, such as `f162f32`)."""
-        return _dtype_table("intrinsic_dtypes.json", self.short_name)
+        return _dtype_table("intrinsic_dtypes.json", self.core)
 
     @property
     def dsl_dtypes(self) -> Mapping[str, frozenset[str]]:
@@ -58,9 +62,11 @@ class Chip:
 
 
 @cache
-def _dtype_table(file_name: str, short_name: str) -> Mapping[str, frozenset[str]]:
+def _dtype_table(file_name: str, key: str) -> Mapping[str, frozenset[str]]:
+    """An entry with "like" lists only where it differs from the entry of that name."""
     table = json.loads((Path(__file__).parent / "tables" / file_name).read_text(encoding="utf-8"))
-    return MappingProxyType({name: frozenset(dtypes.split()) for name, dtypes in table[short_name].items()})
+    base = table.get(table[key].pop("like", None), {})
+    return MappingProxyType({name: frozenset(dtypes.split()) for name, dtypes in (base | table[key]).items()})
 
 
 _RATES_910 = MemoryRates(
@@ -75,6 +81,7 @@ _RATES_310B = MemoryRates(
 _910B1 = Chip(
     name="Ascend910B1",
     short_name="Ascend910B",
+    core=C220,
     ai_cores=24,
     vector_cores=48,
     clock_mhz=1850,
@@ -85,55 +92,87 @@ _910B1 = Chip(
     rates=_RATES_910,
     cube_vector_split=True,
 )
+_910A = Chip(
+    name="Ascend910A",
+    short_name="Ascend910",
+    core=C100,
+    ai_cores=32,
+    vector_cores=0,
+    clock_mhz=1000,
+    ub_size=256 * KIB,
+    l1_size=MIB,
+    l0c_size=256 * KIB,
+    l2_size=32 * MIB,
+    rates=_RATES_910,
+)
+_310P3 = Chip(
+    name="Ascend310P3",
+    short_name="Ascend310P",
+    core=M200,
+    ai_cores=8,
+    vector_cores=7,
+    clock_mhz=1060,
+    ub_size=256 * KIB,
+    l1_size=MIB,
+    l0c_size=256 * KIB,
+    l2_size=16 * MIB,
+    rates=_RATES_310P,
+)
+_310B1 = Chip(
+    name="Ascend310B1",
+    short_name="Ascend310B",
+    core=M300,
+    ai_cores=1,
+    vector_cores=1,
+    clock_mhz=1224,
+    ub_size=248 * KIB,
+    l1_size=MIB,
+    l0c_size=128 * KIB,
+    l2_size=4 * MIB,
+    rates=_RATES_310B,
+)
+_910B2 = replace(_910B1, name="Ascend910B2", clock_mhz=1800)
+_910B3 = replace(_910B2, name="Ascend910B3", ai_cores=20, vector_cores=40)
+_910B4_1 = replace(_910B3, name="Ascend910B4-1", clock_mhz=1500, l2_size=168 * MIB)
+_ATLAS_A3_TWINS = {"9362": _910B4_1, "9372": _910B3, "9381": _910B2, "9382": _910B2, "9391": _910B1, "9392": _910B1}
 
+ONE_CHIP_PER_CORE = (_910B1, _910A, _310P3, _310B1)
 CHIPS: Mapping[str, Chip] = MappingProxyType(
     {
         chip.name: chip
         for chip in (
             _910B1,
-            replace(_910B1, name="Ascend910B2", clock_mhz=1800),
-            replace(_910B1, name="Ascend910B3", ai_cores=20, vector_cores=40, clock_mhz=1800),
-            replace(_910B1, name="Ascend910B4", ai_cores=20, vector_cores=40, clock_mhz=1500, l2_size=96 * MIB),
-            Chip(
-                name="Ascend910A",
-                short_name="Ascend910",
-                ai_cores=32,
-                vector_cores=0,
-                clock_mhz=1000,
-                ub_size=256 * KIB,
-                l1_size=MIB,
-                l0c_size=256 * KIB,
-                l2_size=32 * MIB,
-                rates=_RATES_910,
+            _910B2,
+            replace(_910B2, name="Ascend910B2C"),
+            _910B3,
+            replace(_910B4_1, name="Ascend910B4", l2_size=96 * MIB),
+            _910B4_1,
+            *(
+                replace(twin, name=f"Ascend910_{model}", short_name="Ascend910_93")
+                for model, twin in _ATLAS_A3_TWINS.items()
             ),
-            Chip(
-                name="Ascend310P3",
-                short_name="Ascend310P",
-                ai_cores=8,
-                vector_cores=7,
-                clock_mhz=1060,
-                ub_size=256 * KIB,
-                l1_size=MIB,
-                l0c_size=256 * KIB,
-                l2_size=16 * MIB,
-                rates=_RATES_310P,
-            ),
-            Chip(
-                name="Ascend310B1",
-                short_name="Ascend310B",
-                ai_cores=1,
-                vector_cores=1,
-                clock_mhz=1224,
-                ub_size=248 * KIB,
-                l1_size=MIB,
-                l0c_size=128 * KIB,
-                l2_size=4 * MIB,
-                rates=_RATES_310B,
+            _910A,
+            replace(_910A, name="Ascend910B", ai_cores=30, clock_mhz=900),  # of the first generation: see find_chip
+            replace(_910A, name="Ascend910ProA", clock_mhz=1100),
+            replace(_910A, name="Ascend910ProB", ai_cores=30, clock_mhz=1150),
+            replace(_910A, name="Ascend910PremiumA", clock_mhz=1220),
+            replace(_310P3, name="Ascend310P1", ai_cores=10, vector_cores=8),
+            _310P3,
+            replace(_310P3, name="Ascend310P5", clock_mhz=800),
+            replace(_310P3, name="Ascend310P7", clock_mhz=550),
+            _310B1,
+            replace(_310B1, name="Ascend310B2"),
+            replace(_310B1, name="Ascend310B3"),
+            replace(
+                _310B1,
+                name="Ascend310B4",
+                clock_mhz=500,
+                rates=replace(_RATES_310B, ddr_read=8, ddr_write=8, ub_to_ddr=64),
             ),
         )
     }
 )
-_BY_MODEL = {name.lower().removeprefix("ascend"): chip for name, chip in CHIPS.items()}
+_BY_MODEL = {name.lower().removeprefix("ascend"): chip for name, chip in CHIPS.items() if name != "Ascend910B"}
 
 
 def find_chip(name: str) -> Chip:
@@ -141,10 +180,8 @@ def find_chip(name: str) -> Chip:
     model = name.lower().removeprefix("ascend") if isinstance(name, str) else None
     if model in _BY_MODEL:
         return _BY_MODEL[model]
-    if model == "910b":
-        family = ", ".join(chip.name for chip in CHIPS.values() if chip.short_name == "Ascend910B")
-        raise ArgumentError(
-            f"soc {name!r} is ambiguous: CANN uses it for a family and for a first-generation chip; "
-            f"choose one of {family}"
-        )
-    raise ArgumentError(f"soc {name!r} is not a known chip; choose one of {', '.join(CHIPS)}")
+    if family := ", ".join(chip.name for chip in _BY_MODEL.values() if chip.short_name.lower() == f"ascend{model}"):
+        uses = "a family and for a first-generation chip" if model == "910b" else "a family"
+        raise ArgumentError(f"soc {name!r} is ambiguous: CANN uses it for {uses}; choose one of {family}")
+    known = ", ".join(chip.name for chip in _BY_MODEL.values())
+    raise ArgumentError(f"soc {name!r} is not a known chip; choose one of {known}")

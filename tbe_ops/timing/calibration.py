@@ -9,11 +9,9 @@ import math
 import statistics
 import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from tbe_ops.emulator.chips import MIB
 from tbe_ops.emulator.emulation import emulate
 from tbe_ops.timing import plain_matmul, plain_vector
 
@@ -42,9 +40,7 @@ def read(path: Path = MEASURED) -> list[dict[str, str]]:
 def compare(rows: Iterable[dict[str, str]]) -> Iterator[Comparison]:
     for row in rows:
         first, *others = ([int(size) for size in shape.split("x")] for shape in row["shapes"].split(";"))
-        with emulate(row["chip"].removesuffix("-1")) as emulation:
-            if row["chip"] == "910B4-1":  # as CANN's platform configuration has it
-                emulation.chip = replace(emulation.chip, name="Ascend910B4-1", l2_size=168 * MIB)
+        with emulate(row["chip"]):
             if row["op"] == "MatMul":
                 timing = plain_matmul.fastest(plain_matmul.Product(first[0], first[1], others[0][0], True, True))
             elif row["op"] == "Add":

@@ -5,7 +5,7 @@
 
 from dataclasses import dataclass
 
-from tbe_ops.emulator.chips import Chip
+from tbe_ops.emulator.chips import C220, M200, Chip
 
 # A near-empty Add takes 1.3 us on 1 core and 3.2 on 32 [M], of which its own instructions are 0.3.
 LAUNCH_US = 0.95
@@ -13,6 +13,13 @@ LAUNCH_US_PER_BLOCK = 0.06
 
 # [M] calls anything shorter a small packet. Assumed: a burst pays for each packet it touches, and L2 keeps packets.
 PACKET_BYTES = 256
+
+# Bytes a microsecond. A chip with no figure of its own is assumed to match the measured chip of its kind of core.
+HBM_BY_CHIP = {"Ascend910B4": 1.06e6}  # 40 cores at 26.5 GB/s [M]
+HBM_BY_CORE = {
+    C220: 1.62e6,  # 48 cores of a 910B1 at 33.7 GB/s [M]
+    M200: 0.169e6,  # a 128 MiB copy on a 310P3 [P]
+}
 
 MMAD_START_CYCLES = 2  # 8057 of 8192 operations a cycle over 128 fractal products [K]
 
@@ -41,13 +48,8 @@ class Path:
 
 def hbm_bytes_per_us(chip: Chip) -> float:
     """Reads and writes together, for the whole chip."""
-    if chip.name == "Ascend910B4":
-        return 1.06e6  # 40 cores at 26.5 GB/s [M]
-    if chip.cube_vector_split:
-        return 1.62e6  # 48 cores of a 910B1 at 33.7 GB/s [M]
-    if chip.short_name == "Ascend310P":
-        return 0.169e6  # a 128 MiB copy [P]
-    return chip.rates.ddr_read * chip.ai_cores * chip.clock_mhz  # [C]
+    nominal = chip.rates.ddr_read * chip.ai_cores * chip.clock_mhz  # [C]
+    return HBM_BY_CHIP.get(chip.name) or HBM_BY_CORE.get(chip.core, nominal)
 
 
 def paths(chip: Chip) -> dict[tuple[str, str], Path]:

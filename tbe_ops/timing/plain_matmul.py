@@ -13,6 +13,7 @@ from tbe_ops.emulator.aicore.trace import Trace
 from tbe_ops.emulator.chips import Chip
 from tbe_ops.emulator.emulation import current
 from tbe_ops.emulator.tik.program import BLOCK, Program, round_up
+from tbe_ops.emulator.tik.support import tik_dtypes
 from tbe_ops.timing.costs import FRACTAL
 from tbe_ops.timing.model import Timing, built, time_launch
 
@@ -183,7 +184,7 @@ class _Kernel:
         m1, k1, n1 = (math.ceil(size / FRACTAL) for size in (m, k, n))
         x_at = self.l0_slot * tiling.m * tiling.l0_k
         w_l0 = self.w_l0[self.l0_slot * tiling.n * tiling.l0_k]
-        if self.chip.short_name == "Ascend910":  # its load2d has no gap in the destination
+        if not tik_dtypes(self.chip, "load2dv2"):  # the first version has no gap in the destination
             for row in range(m1):
                 kernel.load2dv1(self.x_l0[x_at + row * k1 * FRACTAL**2], x, row, k1, m1, 0)
             kernel.load2dv1(w_l0, w, 0, k1 * n1, 1, 0)

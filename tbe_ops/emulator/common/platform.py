@@ -112,7 +112,8 @@ def api_check_support(intrinsic: str, dtype: str = "") -> bool:
     _check_strings(intrinsic, dtype)
     namespace, _, call = intrinsic.rpartition(".")
     if namespace == "tik":
-        return _lists(tik_dtypes(current().chip, call), dtype)
+        # CANN's table for this question omits one call that its TIK does take.
+        return call != "data_move_multi_nd2nz" and _lists(tik_dtypes(current().chip, call), dtype)
     return namespace in ("tbe.dsl", "te.lang.cce") and _lists(current().chip.dsl_dtypes.get(call), dtype)
 
 

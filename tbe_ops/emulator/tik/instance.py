@@ -11,7 +11,7 @@ from tbe_ops.emulator.tik.expression import InputScalar
 from tbe_ops.emulator.tik.layout import lay_out
 from tbe_ops.emulator.tik.moves import Moves
 from tbe_ops.emulator.tik.program import BLOCK, Buffer, Program, ScalarArgument
-from tbe_ops.emulator.tik.support import CHIP_FAMILIES
+from tbe_ops.emulator.tik.support import EMULATED_CORES
 from tbe_ops.emulator.tik.tensor import Tensor
 from tbe_ops.emulator.tik.vector import Vector
 
@@ -47,7 +47,7 @@ class Tik(Moves, Cube, Vector):
         only_defaults("Tik", block_size=block_size != BLOCK)
         emulation = current()
         self._has_cube = emulation._core_type == "AiCore"
-        if emulation.chip.short_name not in CHIP_FAMILIES or not (self._has_cube or emulation.chip.cube_vector_split):
+        if emulation.chip.core not in EMULATED_CORES or not (self._has_cube or emulation.chip.cube_vector_split):
             raise not_emulated(f"TIK on the {emulation._core_type} of {emulation.chip.name}")
         self._builder = Builder(emulation.chip)
 

@@ -9,6 +9,7 @@ from tbe_ops.emulator.tik.arithmetic import DTYPES, INTEGERS
 from tbe_ops.emulator.tik.builder import Builder, Scope, here, not_emulated, only_defaults, require
 from tbe_ops.emulator.tik.expression import Expr, Integer, code_of, integer_code
 from tbe_ops.emulator.tik.program import BLOCK, Buffer, Call, Operand
+from tbe_ops.emulator.tik.support import CORES_WITH_GM_SCALARS
 
 scope_cbuf_out = platform.scope_cc  # what `matmul` and `fixpipe` call L0C
 SCOPES = {
@@ -140,7 +141,7 @@ class Tensor:
     def _load(self, dtype: str) -> Expr:
         """The first element, read at this point of the kernel into something of `dtype`."""
         scope, chip = self._buffer.scope, self._builder.chip
-        allowed = scope == "UB" or (scope == "GM" and chip.short_name != "Ascend910")
+        allowed = scope == "UB" or (scope == "GM" and chip.core in CORES_WITH_GM_SCALARS)
         require(allowed, f"{chip.name} cannot load a Scalar from {scope}", "unsupported")
         _check_same_kind(self.dtype, dtype)
         variable, operand = self._builder.new_variable(), self._operand(reads=True, alignment=1)
