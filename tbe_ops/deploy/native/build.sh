@@ -33,6 +33,7 @@ trap 'exit 130' INT TERM
 # build SOURCE LIBRARY [LINKER ARGUMENT...]
 # CANN's libraries have the old string ABI, and protobuf under another name. CANN looks for functions of libregister
 # through our handle, so that must stay a dependency even where nothing calls it.
+# From 8.5, CANN closes a library that has no GetRegisteredOpNum, yet goes on calling what it registered: nodelete.
 build() {
     source=$1 library=$2
     shift 2
@@ -40,7 +41,7 @@ build() {
     mkdir -p "$draft/${library%/*}"
     "$compiler" -std=c++11 -O2 -shared -fPIC -s -fvisibility=hidden -fvisibility-inlines-hidden \
         -fstack-protector-strong -D_GLIBCXX_USE_CXX11_ABI=0 -Dgoogle=ascend_private -isystem "$toolkit/include" \
-        "src/$source" -o "$draft/$library" -Wl,-z,relro,-z,now,-z,noexecstack \
+        "src/$source" -o "$draft/$library" -Wl,-z,relro,-z,now,-z,noexecstack,-z,nodelete \
         -L"$toolkit/lib64" "$@" -Wl,--no-as-needed -lgraph -lregister -lexe_graph
 }
 

@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
+// ge::graphStatus comes with the first of these. Its own header has another name from CANN 9.2.
 #include "exe_graph/runtime/runtime_attrs.h"
 #include "exe_graph/runtime/shape.h"
-#include "graph/ge_error_codes.h"
 #include "rules.h"
 
 namespace tbe_ops {
