@@ -4,13 +4,14 @@ import platform
 from collections.abc import Iterable
 from contextlib import suppress
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import click
 
 from tbe_ops._version import __version__
 from tbe_ops.cli.output import FAILED, json_option, print_json, print_table
-from tbe_ops.deploy.toolkit import find_tool, locate_toolkit, toolkit_version
+from tbe_ops.deploy.toolkit import find_tool, locate_toolkit, numpy_advice, toolkit_version
 from tbe_ops.errors import ArgumentError, ToolchainError
 
 _LIBRARIES = ("apache-tvm", "apache-tvm-ffi", "numpy", "ml_dtypes")
@@ -48,11 +49,15 @@ def doctor(as_json: bool) -> None:
     problems = [f"{name} is not installed" for name, version in report["libraries"].items() if version is None]
     if report["cpu"]["c_compiler"] is None:
         problems.append("no C compiler found: install gcc or clang, or name one in CC")
+    advice = report["cann"] and numpy_advice(Path(report["cann"]["path"]))
+    notes = [advice] if advice else []
 
     if as_json:
-        print_json(report | {"problems": problems})
+        print_json(report | {"notes": notes, "problems": problems})
     else:
         print_table(["Part", "Item", "Found"], _rows(report))
+        for note in notes:
+            click.echo(f"Note: {note}")
         for problem in problems:
             click.echo(f"Problem: {problem}")
     if problems:
@@ -83,8 +88,11 @@ def _find_cann() -> dict[str, str | None] | None:
 
 def _find_package() -> dict[str, Any]:
     from tbe_ops.deploy.install import find_installed
+    from tbe_ops.deploy.package import is_foreign
 
     try:
-        return {"installed": True, "path": str(find_installed())}
+        if is_foreign(vendor := find_installed()):
+            return {"installed": False, "reason": f"{vendor} is not a package of tbe-ops"}
+        return {"installed": True, "path": str(vendor)}
     except (ToolchainError, ArgumentError, OSError) as error:
         return {"installed": False, "reason": str(error)}

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from tbe_ops.cli.output import json_option, print_json
-from tbe_ops.errors import ArgumentError
+from tbe_ops.errors import ArgumentError, ToolchainError
 
 
 @click.command()
@@ -22,11 +22,12 @@ from tbe_ops.errors import ArgumentError
 def install(source: Path | None, uninstall: bool, as_json: bool) -> None:
     """Install the operators into CANN, as the vendor tbe_ops.
 
-    An earlier copy is replaced. Other vendors keep their files and their order in load_priority.
+    An earlier copy is replaced, but not another's folder of that name. Other vendors keep their files and their order
+    in load_priority.
     """
     from tbe_ops.deploy.install import built_package, find_installed, install_package, uninstall_package
     from tbe_ops.deploy.load_priority import read_priority
-    from tbe_ops.deploy.package import write_package
+    from tbe_ops.deploy.package import check_removable, write_package
     from tbe_ops.deploy.toolkit import VENDOR, find_opp, find_toolkit
 
     if source and uninstall:
@@ -37,11 +38,15 @@ def install(source: Path | None, uninstall: bool, as_json: bool) -> None:
     if uninstall:
         message = f"Removed {target}" if uninstall_package(opp) else f"Nothing is installed in {target}"
     else:
+        check_removable(target)  # before the slow build
         with tempfile.TemporaryDirectory(prefix="tbe-ops-install-") as folder:
             install_package(vendor or write_package(Path(folder), toolkit=find_toolkit()), opp)
         message = f"Installed {target}"
-        if (loaded := find_installed()).resolve() != target.resolve():
-            click.echo(f"Warning: CANN will load {loaded} instead, as ASCEND_CUSTOM_OPP_PATH names it", err=True)
+        try:
+            if (loaded := find_installed()).resolve() != target.resolve():
+                click.echo(f"Warning: CANN will load {loaded} instead, as ASCEND_CUSTOM_OPP_PATH names it", err=True)
+        except ToolchainError as error:
+            click.echo(f"Warning: {error}", err=True)
 
     priority = read_priority(opp / "vendors/config.ini")
     if as_json:

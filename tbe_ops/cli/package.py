@@ -22,6 +22,7 @@ from tbe_ops.errors import ToolchainError
 @json_option
 def package(output: Path, sources_only: bool, as_json: bool) -> None:
     """Write the operators as a CANN vendor package."""
+    from tbe_ops.deploy.custom_opp_path import CUSTOM_PATH, refusal
     from tbe_ops.deploy.package import BUILD_SCRIPT, LIBRARIES, write_package
     from tbe_ops.deploy.toolkit import find_toolkit
 
@@ -41,7 +42,10 @@ def package(output: Path, sources_only: bool, as_json: bool) -> None:
     click.echo(f"Wrote {vendor}")
     if build_command:
         click.echo(f"It is not compiled yet. On the CANN machine, after set_env.sh: {shlex.join(build_command)}")
-    if ":" in str(vendor):
-        click.echo("ASCEND_CUSTOM_OPP_PATH cannot name a path with a colon: move the package, or install it.")
+    entry = vendor.resolve() if refusal(vendor) else vendor  # `-o ../out` is fine once it is spelled without the dots
+    if reason := refusal(entry):
+        click.echo(
+            f"{CUSTOM_PATH} cannot name this folder: {reason}. Move the package, or use `tbe-ops install --from`."
+        )
     else:
-        click.echo(f"To use it where it is: export ASCEND_CUSTOM_OPP_PATH={shlex.quote(str(vendor))}")
+        click.echo(f"To use it where it is: export {CUSTOM_PATH}={entry}")

@@ -20,6 +20,8 @@ def refusal(path: str | Path) -> str | None:
     Only the text is judged. The files named are those of Huawei's graph engine, 8.5.
     """
     text = str(path)
+    if ":" in text:
+        return "it has a colon, which separates the entries"
     # The path becomes part of a Python module's name: IsOpParameterValid, in fusion_common.cc.
     if odd := re.search(r"[^A-Za-z0-9_./-]", text):
         return f"it has {odd[0]!r}, and CANN takes only ASCII letters, digits and _-./"

@@ -2,9 +2,13 @@
 
 import re
 
-_SHAPES = "ATC refused the shapes. Each -1 in --input-shape needs one value in every choice of --dynamic-dims."
+from tbe_ops.deploy.toolkit import find_toolkit, numpy_advice
+from tbe_ops.errors import ToolchainError
 
-# By a pattern in the tool's output. The codes are those of CANN 8.1's error_code.json.
+_SHAPES = "ATC refused the shapes. Each -1 in --input-shape needs one value in every choice of --dynamic-dims."
+_IMPORT_FAILED = r"E40020|EC0010|E40002|No module named '(?!tensorflow)|np\.float_"
+
+# By a pattern in the tool's output. The codes are those of CANN 8.1's error_code.json; W11003 is of 8.5's.
 _ADVICE = {
     r"E19010|EZ9010": (
         "No parser knows the node's type at the model's opset. If the type starts with Fused, ATC has not loaded the "
@@ -27,9 +31,18 @@ _ADVICE = {
         "the log and CANN's version."
     ),
     r"No module named 'tensorflow'": "msopst takes its bfloat16 type from TensorFlow: install that in CANN's Python.",
-    r"E40020|EC0010|E40002|No module named '(?!tensorflow)|np\.float_": (
+    _IMPORT_FAILED: (
         "CANN's Python cannot import what it needs. The python3 on PATH must be a version that CANN supports, with "
-        "NumPy 1 and the other packages of CANN's installation guide."
+        "the packages of CANN's installation guide."
+    ),
+    r"\.readline\(\)\.split\(\"=\"\)": (
+        "CANN's Python cannot read opp/vendors/config.ini. Save it as UTF-8, with load_priority=... as its first line."
+    ),
+    r"Segmentation fault": (
+        "The tool crashed. From CANN 8.5, a package from an earlier tbe-ops can cause that: run `tbe-ops install`."
+    ),
+    r"Operator Fused\w+ lacks required tiling": (
+        "W11003 is not the cause: CANN logs it for every operator that leaves its tiling to CANN, as our norms do."
     ),
     r"error while loading shared libraries": "CANN's libraries are not on LD_LIBRARY_PATH: source its set_env.sh.",
     r"E1000[29]|E1001[689]|E1003[15679]|E1004[06]": _SHAPES,
@@ -40,7 +53,15 @@ _ERROR_LINE = re.compile(r"\bE[0-9A-Z]\d{4}\b|\[ERROR\]|\w+Error\b|\berror\b")
 
 
 def explain(output: str) -> list[str]:
-    return [advice for pattern, advice in _ADVICE.items() if re.search(pattern, output)]
+    found = [advice for pattern, advice in _ADVICE.items() if re.search(pattern, output)]
+    if re.search(_IMPORT_FAILED, output):
+        try:
+            toolkit = find_toolkit()
+        except ToolchainError:
+            toolkit = None
+        if advice := numpy_advice(toolkit):
+            found.append(advice)
+    return found
 
 
 def summarise(tool: str, status: int, output: str) -> str:

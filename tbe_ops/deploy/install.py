@@ -8,14 +8,13 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tbe_ops.deploy.load_priority import read_priority, write_priority
-from tbe_ops.deploy.package import BUILD_SCRIPT, LIBRARIES, is_package, ops_info_path
+from tbe_ops.deploy.custom_opp_path import CUSTOM_PATH, entries, refusal
+from tbe_ops.deploy.load_priority import read_priority, why_unloaded, write_priority
+from tbe_ops.deploy.package import BUILD_SCRIPT, LIBRARIES, check_removable, is_package, ops_info_path
 from tbe_ops.deploy.toolkit import VENDOR, find_opp
 from tbe_ops.emulator.chips import Chip
 from tbe_ops.errors import ArgumentError, ToolchainError
 from tbe_ops.files import exchange
-
-CUSTOM_PATH = "ASCEND_CUSTOM_OPP_PATH"
 
 
 def built_package(folder: Path) -> Path:
@@ -32,6 +31,7 @@ def install_package(vendor: Path, opp: Path) -> Path:
     """Copy a built vendor folder into `opp`, in place of any earlier one. A failure leaves things as they were."""
     with _locked_vendors(opp) as (vendors, scratch):
         target, config, staged = vendors / VENDOR, vendors / "config.ini", scratch / "new"
+        check_removable(target)
         priority = read_priority(config)
         shutil.copytree(vendor, staged, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
         for path in (staged, *staged.rglob("*")):  # one user installs, and others convert
@@ -51,6 +51,7 @@ def uninstall_package(opp: Path) -> bool:
     if VENDOR not in read_priority(opp / "vendors/config.ini") and not os.path.lexists(opp / "vendors" / VENDOR):
         return False
     with _locked_vendors(opp) as (vendors, scratch):
+        check_removable(vendors / VENDOR)
         config = vendors / "config.ini"
         write_priority(config, [name for name in read_priority(config) if name != VENDOR])
         exchange(scratch / "old", vendors / VENDOR)
@@ -59,14 +60,21 @@ def uninstall_package(opp: Path) -> bool:
 
 def find_installed() -> Path:
     """The copy that CANN would load. If there is none, ToolchainError says why."""
-    for entry in filter(None, os.environ.get(CUSTOM_PATH, "").split(":")):
-        if is_package(Path(entry)):
+    for entry in entries():
+        # An entry that is refused is not passed over: some parts of CANN would still load from it.
+        if is_package(Path(os.path.expanduser(entry.strip()))):
+            if reason := refusal(entry):
+                raise ToolchainError(
+                    f"CANN cannot use {entry!r} in {CUSTOM_PATH}: {reason}. "
+                    "Correct the entry or move the package; or drop the entry and run `tbe-ops install`"
+                )
             return Path(entry)
     vendors = find_opp() / "vendors"
     if not is_package(vendors / VENDOR):
-        raise ToolchainError(f"the operators are not installed in {vendors}: run `tbe-ops install`")
-    if VENDOR not in read_priority(vendors / "config.ini"):
-        raise ToolchainError(f"load_priority in {vendors / 'config.ini'} omits {VENDOR}: run `tbe-ops install`")
+        unused = f". No entry of {CUSTOM_PATH} is a package's own folder, .../vendors/{VENDOR}" if entries() else ""
+        raise ToolchainError(f"the operators are not installed in {vendors}: run `tbe-ops install`{unused}")
+    if reason := why_unloaded(vendors / "config.ini", VENDOR):
+        raise ToolchainError(f"{reason}: run `tbe-ops install`")
     return vendors / VENDOR
 
 
@@ -109,5 +117,5 @@ def _locked_vendors(opp: Path) -> Iterator[tuple[Path, Path]]:
     except PermissionError as error:
         raise ToolchainError(
             f"no permission for {error.filename}. Run this as the user who installed CANN, or leave CANN as it is: "
-            f"`tbe-ops package -o DIR`, then `export {CUSTOM_PATH}=DIR/vendors/{VENDOR}`"
+            f"run `tbe-ops package -o DIR`, then export {CUSTOM_PATH} as it says"
         ) from None

@@ -22,14 +22,35 @@ def read_priority(config: Path) -> list[str]:
     return list(dict.fromkeys(filter(None, names)))
 
 
+def why_unloaded(config: Path, vendor: str) -> str | None:
+    """Why CANN would not load the vendor, or None. `read_priority` gives what the writer meant; CANN is stricter."""
+    if vendor not in read_priority(config):
+        return f"load_priority in {config} omits {vendor}"
+    lines = config.read_bytes().split(b"\n")
+    # Libraries are found by line 1, whatever its key (plugin_manager.cc). Kernels are found by the first line that
+    # has the key and is no comment (configuration.cc). Neither knows quotes, or a comment after the names.
+    keyed = next((line for line in lines if b"load_priority" in line and not line.lstrip().startswith(b"#")), b"")
+    values = [line.partition(b"=")[2] for line in (lines[0], keyed)]
+    if all(b"=" not in value and vendor.encode() in map(bytes.strip, value.split(b",")) for value in values):
+        return None
+    if _read(config)[1] != 0:
+        return f"load_priority is not on line 1 of {config}, the only line by which CANN loads a vendor's libraries"
+    return (
+        f"CANN cannot read {vendor} in {config}: line 1 must be load_priority=first,second "
+        "in UTF-8, with a lower-case key, no quotes and no comment, and end in LF or CRLF"
+    )
+
+
 def write_priority(config: Path, names: list[str]) -> None:
-    """Other lines stay. The file is written as CANN's own installer does: no BOM, no CR, no spaces."""
+    """The setting goes on line 1, as CANN's own installer writes it: no BOM, no CR, no spaces. Other lines follow."""
     lines, place = _read(config)
-    setting = [f"load_priority={','.join(names)}"] if names else []
-    lines[slice(0, 0) if place is None else slice(place, place + 1)] = setting
-    if not any(line.strip() for line in lines):
+    if place is not None:
+        del lines[place]
+    if not names and not any(line.strip() for line in lines):
         config.unlink(missing_ok=True)
         return
+    # Even with no names: `tbe` fails to import if line 1 has no "=" (op_tiling.py, in CANN 8.1).
+    lines.insert(0, f"load_priority={','.join(names)}")
     with replacing(config.resolve()) as draft:
         draft.write_bytes("".join(f"{line}\n" for line in lines).encode(errors="surrogateescape"))
         draft.chmod(0o644)

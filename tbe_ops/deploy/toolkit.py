@@ -1,6 +1,7 @@
 """Finding an installed CANN toolkit, and running its tools."""
 
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -11,9 +12,12 @@ from tbe_ops.errors import ToolchainError
 VENDOR = "tbe_ops"
 
 _VARIABLES = ("ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME")
-_DEFAULTS = ("~/Ascend/ascend-toolkit/latest", "/usr/local/Ascend/ascend-toolkit/latest")
+# `cann` is the toolkit's folder from 8.5.
+_DEFAULTS = tuple(
+    f"{root}/{folder}" for root in ("~/Ascend", "/usr/local/Ascend") for folder in ("cann", "ascend-toolkit/latest")
+)
 _TOOL_FOLDERS = ("bin", "compiler/bin", "python/site-packages/bin")
-_SET_ENV = "run `source <CANN>/ascend-toolkit/set_env.sh` in this shell"
+_SET_ENV = "run `source <Ascend>/cann/set_env.sh` in this shell (before CANN 8.5, ascend-toolkit/set_env.sh)"
 
 
 def locate_toolkit() -> tuple[Path, str]:
@@ -63,8 +67,18 @@ def toolkit_version(toolkit: Path) -> str | None:
     except OSError:
         return None
     fields = dict(line.strip().partition("=")[::2] for line in lines)
-    # `version_dir` is the release, such as 8.1.RC1; `Version` is the number of this one component.
-    return fields.get("version_dir") or fields.get("Version")
+    # Before 8.5, `version_dir` is the release, such as 8.1.RC1, and `Version` the number of this one component.
+    # From 8.5, `version_dir` is just "cann", and `Version` is the release.
+    folder = fields.get("version_dir", "")
+    return folder if folder[:1].isdigit() else fields.get("Version")
+
+
+def numpy_advice(toolkit: Path | None) -> str | None:
+    """What to know about NumPy, unless this toolkit is known to take NumPy 2."""
+    major = re.match(r"\d+", (toolkit and toolkit_version(toolkit)) or "")
+    if major and int(major[0]) >= 9:
+        return None
+    return "CANN before 9.0 needs NumPy 1 in the python3 on PATH, so keep tbe-ops in an environment of its own."
 
 
 def run_tool(

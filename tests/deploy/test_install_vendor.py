@@ -10,7 +10,7 @@ import pytest
 from fake_cann import FakeCann, fake_package, forget_cann, snapshot
 
 from tbe_ops.deploy import install
-from tbe_ops.deploy.package import LIBRARIES
+from tbe_ops.deploy.package import LIBRARIES, ops_info_path, write_package
 
 
 @pytest.fixture
@@ -21,6 +21,10 @@ def cann(monkeypatch, tmp_path):
 @pytest.fixture
 def package(tmp_path):
     return fake_package(tmp_path / "算子 package")
+
+
+def doctor_on_package(cli):
+    return json.loads(cli("doctor", "--json")[1])["package"]
 
 
 def with_other_vendors(cann, config=b"load_priority=first,second\n"):
@@ -96,6 +100,8 @@ def test_installers_at_once_leave_one_whole_package(cann, tmp_path):
         ("load_priority=a,b\r\n".encode("utf-16"), b"load_priority=tbe_ops,a,b\n"),
         (b"load_priority=tbe_ops_old\n", b"load_priority=tbe_ops,tbe_ops_old\n"),
         (b"load_priority=\n", b"load_priority=tbe_ops\n"),
+        (b"# ours\r\n\r\nload_priority=a\r\n# end", b"load_priority=tbe_ops,a\n# ours\n\n# end\n"),
+        (b"[vendors]\nload_priority=a,tbe_ops\n", b"load_priority=a,tbe_ops\n[vendors]\n"),
         (b"#load_priority=a\n", b"load_priority=tbe_ops\n#load_priority=a\n"),
         (b"load_priority=a\n# \xcb\xe3\xd7\xd3\n", b"load_priority=tbe_ops,a\n# \xcb\xe3\xd7\xd3\n"),
     ],
@@ -114,6 +120,93 @@ def test_an_ambiguous_config_is_left_alone(cli, cann, package, written):
     before = snapshot(cann.vendors)
     status, _, err = cli("install", "--from", package)
     assert status == 2 and "config.ini" in err and snapshot(cann.vendors) == before
+
+
+@pytest.mark.parametrize(
+    ("written", "fault"),
+    [
+        (b"\xef\xbb\xbfload_priority=a,tbe_ops\r\n", None),
+        (b" load_priority = a , tbe_ops , \n# note\n", None),
+        (b"load_priority=tbe_ops,a # note", None),
+        (b"# note\nload_priority=tbe_ops\n", "not on line 1"),
+        (b"\nload_priority=tbe_ops\n", "not on line 1"),
+        (b"#load_priority=a\nload_priority=tbe_ops\n", "not on line 1"),
+        (b"#load_priority=tbe_ops\n", "omits tbe_ops"),
+        (b"load_priority=a,tbe_ops # note\n", "no comment"),
+        (b"load_priority=tbe_ops,a # b=c\n", "no comment"),
+        (b'load_priority="tbe_ops"\n', "no quotes"),
+        (b"LOAD_PRIORITY=tbe_ops\n", "lower-case"),
+        (b"load_priority: tbe_ops\n", "load_priority=first,second"),
+        (b"load_priority=tbe_ops\r# note\r", "LF or CRLF"),
+        ("load_priority=tbe_ops\r\n".encode("utf-16"), "UTF-8"),
+    ],
+)
+def test_installed_means_that_cann_can_read_the_config(cli, cann, package, written, fault):
+    fake_package(cann.home / "opp")
+    with_other_vendors(cann, written)
+    found = doctor_on_package(cli)
+    assert found["installed"] if fault is None else fault in found["reason"]
+    assert cli("install", "--from", package)[0] == 0 and doctor_on_package(cli)["installed"]
+
+
+def test_uninstalling_leaves_no_comment_on_line_1(cli, cann, package):
+    config = with_other_vendors(cann, b"load_priority=tbe_ops\n# note\n")
+    assert cli("install", "--uninstall")[0] == 0 and config.read_bytes() == b"load_priority=\n# note\n"
+
+
+@pytest.mark.parametrize("file", ["", "notes.txt", "op_impl/ai_core/tbe/tbe_ops_impl/dynamic/their_op.py"])
+def test_anothers_folder_of_our_name_is_left_alone(cli, cann, package, file):
+    with_other_vendors(cann, b"load_priority=first,tbe_ops\n")
+    theirs = cann.vendors / "tbe_ops"
+    files = {theirs / file: "theirs"}
+    if file.endswith(".py"):  # as Huawei's own project template lays a vendor out
+        files[ops_info_path(theirs, "Ascend910B")] = '{"FusedRmsNorm": {}}'
+    for path, text in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    before = snapshot(cann.vendors)
+    for command in (["install"], ["install", "--from", package], ["install", "--uninstall"]):
+        status, _, err = cli(*command)
+        assert status == 2 and "not a package of tbe-ops" in err and snapshot(cann.vendors) == before
+    assert cli("package", "-o", cann.home / "opp", "--sources-only")[0] == 2 and snapshot(cann.vendors) == before
+    assert not doctor_on_package(cli)["installed"]
+
+
+@pytest.mark.parametrize("lost", ["src", "op_impl"])
+def test_a_damaged_package_of_ours_is_replaced(cli, cann, package, lost):
+    shutil.rmtree(write_package(cann.home / "opp", toolkit=None) / lost)
+    assert cli("install", "--from", package)[0] == 0 and snapshot(cann.vendors / "tbe_ops") == snapshot(package)
+
+
+@pytest.mark.parametrize(
+    ("folder", "entry", "fault"),
+    [
+        ("a-1.0/tbe_ops", "{}/a-1.0/tbe_ops/", None),
+        ("a/tbe_ops", "a/tbe_ops", "not an absolute path"),
+        ("a/tbe_ops", "~/a/tbe_ops", "'~'"),
+        ("a/tbe_ops", "/other: {}/a/tbe_ops", "' '"),
+        ("a/tbe_ops", "{}/a/../a/tbe_ops", "'..'"),
+        ("a/tbe_ops", "{}//a/tbe_ops", "'//'"),
+        ("a/tbe_ops", "{}/a/tbe_ops/.", "does not end in /tbe_ops"),
+        ("算子/tbe_ops", "{}/算子/tbe_ops", "'算'"),
+        ("not-built-in/tbe_ops", "{}/not-built-in/tbe_ops", "'built-in'"),
+        ("a/tbe_ops_v2", "{}/a/tbe_ops_v2", "does not end in /tbe_ops"),
+    ],
+)
+def test_an_entry_that_cann_cannot_use_is_explained(cli, cann, package, tmp_path, monkeypatch, folder, entry, fault):
+    shutil.copytree(package, tmp_path / folder)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("ASCEND_CUSTOM_OPP_PATH", entry.format(tmp_path))
+    status, _, warning = cli("install", "--from", package)
+    assert status == 0 and (fault or "instead") in warning
+    found = doctor_on_package(cli)
+    assert found["path"] == str(tmp_path / folder) if fault is None else fault in found["reason"]
+
+
+def test_an_entry_above_the_package_is_explained(cli, cann, tmp_path, monkeypatch):
+    monkeypatch.setenv("ASCEND_CUSTOM_OPP_PATH", str(fake_package(tmp_path / "out").parents[1]))
+    assert "No entry of ASCEND_CUSTOM_OPP_PATH" in doctor_on_package(cli)["reason"]
 
 
 def test_a_link_stays_a_link(cli, cann, package):
@@ -139,10 +232,11 @@ def test_only_a_built_package_is_installed(cli, cann, package, tmp_path):
         assert status == 2 and said in err and not cann.vendors.exists()
 
 
-def test_doctor_says_which_copy_cann_would_load(cli, cann, package, monkeypatch):
+def test_doctor_says_which_copy_cann_would_load(cli, cann, tmp_path, monkeypatch):
     def found():
-        return json.loads(cli("doctor", "--json")[1])["package"]
+        return doctor_on_package(cli)
 
+    package = fake_package(tmp_path / "plain")
     assert not found()["installed"]
     cli("install", "--from", package)
     assert found() == {"installed": True, "path": str(cann.vendors / "tbe_ops")}

@@ -86,10 +86,17 @@ def test_a_package_is_replaced_whole_and_only_on_success(cli, vendor, tmp_path, 
     assert sorted(os.listdir(earlier.parent)) == ["config.ini", "tbe_ops"]
 
 
-def test_a_path_with_a_colon_is_not_offered_for_a_list_of_paths(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("tbe_ops.deploy.package.write_package", lambda directory, toolkit: directory)
-    status, printed, _ = cli("package", "-o", tmp_path / "12:30", "--sources-only")
-    assert status == 0 and "colon" in printed and "export" not in printed
+@pytest.mark.parametrize(
+    ("folder", "fault"), [("12:30", "colon"), ("my ops", "' '"), ("v1..2", "'..'"), ("a/../b", None)]
+)
+def test_only_a_path_that_cann_takes_is_offered(cli, tmp_path, monkeypatch, folder, fault):
+    monkeypatch.setattr("tbe_ops.deploy.package.write_package", lambda path, toolkit: path / "vendors/tbe_ops")
+    status, printed, _ = cli("package", "-o", tmp_path / folder, "--sources-only")
+    assert status == 0
+    if fault:
+        assert fault in printed and "export" not in printed
+    else:
+        assert printed.endswith(f"export ASCEND_CUSTOM_OPP_PATH={tmp_path}/b/vendors/tbe_ops\n")
 
 
 def test_without_a_toolkit_it_says_what_to_do(cli, tmp_path, monkeypatch):
