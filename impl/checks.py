@@ -51,10 +51,9 @@ def has_path(name: str) -> bool:
 
 def check_tik_chip() -> None:
     chip = platform.get_soc_spec("FULL_SOC_VERSION")
-    require(
-        has_path("ub2l1") == has_path("l0c2ub"),
-        f"the kernel is for cores whose Vector and Cube are joined both ways or not at all, so not for {chip}",
-    )
+    # Vector and Cube must be joined both ways, or be separate cores. A 310B has only the way there.
+    is_served = has_path("ub2l1") == has_path("l0c2ub")
+    require(is_served, f"the kernel is for cores like those of 310P, 910 and 910B, not for {chip}")
 
 
 def may_equal(first: Sequence[int], second: Sequence[int]) -> bool:

@@ -100,7 +100,7 @@ class Weight:
         def move(to_row: Integer, from_row: Integer, count: Integer) -> None:
             source = self._w[(rows.start + from_row) * self._columns + columns.start]
             strides = (0, min(self._columns, MAX_ND2NZ_PITCH), self.strip_pitch, 1, self.strip_pitch * SIDE)
-            program.tik.data_move_multi_nd2nz(l1[to_row * SIDE], source, 1, count, columns.length, *strides)
+            program.move_nd_to_nz(l1[to_row * SIDE], source, 1, count, columns.length, *strides)
 
         if self._columns <= MAX_ND2NZ_PITCH:
             move(0, 0, rows.length)

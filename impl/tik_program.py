@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import contextmanager
 from typing import Any, Iterator, NamedTuple, Sequence
 
-from tbe import tik
+from tbe import tik, tvm
 from tbe.common.context import get_context
 
 Tensor = Any  # a tik.Tensor, or an element of one that stands for a start address
@@ -15,6 +15,7 @@ BLOCK_BYTES = 32  # the unit of every transfer, and the alignment of UB and L1
 FLOAT32_LANES = 64  # of one vector repeat
 FLOAT32_PER_BLOCK = 8
 MAX_REPEATS = 255
+PIPE_MTE2 = 5  # CANN's number for the pipe that reads GM
 UNLIMITED = 2**63 - 1
 NOMINAL_LENGTH = 2**60  # of a GM tensor whose size is known only at run time
 ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "int32": 4, "int64": 8}
@@ -129,6 +130,12 @@ class Program:
     def on_each_core(self) -> Iterator[Integer]:
         with self.tik.for_range(0, self._cores, block_num=self._cores) as core:
             yield self.let(core)
+
+    def move_nd_to_nz(self, l1: Tensor, gm: Tensor, *fields: Integer) -> None:
+        """data_move_multi_nd2nz, which TIK alone emits without the pipe that synchronisation needs to know."""
+        with self.tik.new_stmt_scope():
+            self.tik.scope_attr(tvm.thread_axis("cce"), "coproc_scope", PIPE_MTE2)
+            self.tik.data_move_multi_nd2nz(l1, gm, *fields)
 
     def in_turn(self, count: Integer, buffers: Sequence[Any]) -> Iterator[tuple[Integer, Any]]:
         """`for index, buffer in in_turn(...)` is a loop that takes the buffers in turn, so that its rounds overlap.

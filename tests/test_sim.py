@@ -18,15 +18,8 @@ from tbe_ops.registry import operators
 from tbe_ops.sim.binaries import cann_arguments, describe
 from tbe_ops.sim.launch import run_program
 
-TIK_CHIPS = [
-    "Ascend910B1",
-    "Ascend910_9362",
-    "Ascend910ProB",
-    "Ascend910B4",
-    "Ascend910A",
-    "Ascend310P3",
-    "Ascend310P1",
-]
+# Each number of cores that a kernel may be tiled for, and each family.
+TIK_CHIPS = [f"Ascend{model}" for model in ("910B1", "910_9362", "910ProB", "910B4", "910A", "310P3", "310P1")]
 DESIGNS = ["Ascend910B1", "Ascend910A", "Ascend310P3"]
 
 each_chip = pytest.mark.parametrize("soc", TIK_CHIPS)

@@ -7,7 +7,8 @@ from typing import Any
 from tbe_ops.emulator.apache_tvm import te, tirx
 from tbe_ops.emulator.expr import IterVar, Node, PrimExpr, apply, as_refusal, dtype_of, unwrap, wrap
 from tbe_ops.emulator.graph import HAND_WRITTEN, Tensor, as_index, as_shape, make_node, to_te
-from tbe_ops.emulator.refusal import refusal
+from tbe_ops.emulator.refusal import not_emulated, refusal
+from tbe_ops.emulator.tik.builder import CoreAxis
 
 __all__ = [
     "Tensor",
@@ -27,6 +28,7 @@ __all__ = [
     "select",
     "sqrt",
     "sum",
+    "thread_axis",
     "var",
 ]
 
@@ -74,6 +76,13 @@ def var(name: str = "tindex", dtype: str | None = None) -> PrimExpr:
 def reduce_axis(dom: Sequence[Any], name: str = "rv") -> IterVar:
     begin, end = (as_index(bound) for bound in dom)
     return IterVar(te.reduce_axis((begin.astype(dtype_of(end)), end), name))
+
+
+def thread_axis(dom: str | None = None) -> CoreAxis:
+    """Only as the node of TIK's `scope_attr`."""
+    if dom != "cce":
+        raise not_emulated(f"the thread axis {dom!r}")
+    return CoreAxis()
 
 
 def select(cond: PrimExpr, t: Scalar, f: Scalar) -> PrimExpr:

@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 from tbe_ops.emulator.aicore.trace import Trace
 from tbe_ops.emulator.chips import Chip
 from tbe_ops.emulator.emulation import current
+from tbe_ops.emulator.tik.control import PIPE_MTE2
 from tbe_ops.emulator.tik.program import BLOCK, Program, round_up
 from tbe_ops.emulator.tik.support import tik_dtypes
+from tbe_ops.emulator.tvm_api import thread_axis
 from tbe_ops.timing.costs import FRACTAL
 from tbe_ops.timing.model import Timing, built, time_launch
 
@@ -174,7 +176,9 @@ class _Kernel:
         rows, pitch = round_up(count, FRACTAL), self.product.k
         if row_major:
             source = gm[panel * tile * pitch + start]
-            self.kernel.data_move_multi_nd2nz(l1, source, 1, count, k, 0, pitch, rows, 1, rows * FRACTAL)
+            with self.kernel.new_stmt_scope():
+                self.kernel.scope_attr(thread_axis("cce"), "coproc_scope", PIPE_MTE2)
+                self.kernel.data_move_multi_nd2nz(l1, source, 1, count, k, 0, pitch, rows, 1, rows * FRACTAL)
         else:
             source = gm[(panel * self.padded_k + start) * tile]
             self.kernel.data_move(l1, source, 0, math.ceil(k / FRACTAL), rows, tile - rows, 0)

@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from tbe_ops.emulator.aicore import Trap
+from tbe_ops.emulator.tvm_api import thread_axis
+
 CHIPS = ("Ascend910B1", "Ascend910A", "Ascend310P3")
 TO_FLOAT16 = {"quantize_params": {"mode": "fp322fp16", "mode_param": None}}
 
@@ -79,10 +82,26 @@ def test_data_move_pad_pads_loads_and_stores_exact_bytes(bench):
 def test_nd2nz_makes_strips_and_zeroes_the_last(bench):
     b, x = bench(), noise(2, 5, 24)
     l1 = b.tensor("float16", 2 * 2 * 5 * 16, "cbuf")
-    b.kernel.data_move_multi_nd2nz(l1, b.input(x), 2, 5, 20, 120, 24, 5, 1, 160)
+    with b.kernel.new_stmt_scope():
+        b.kernel.scope_attr(thread_axis("cce"), "coproc_scope", 5)
+        b.kernel.data_move_multi_nd2nz(l1, b.input(x), 2, 5, 20, 120, 24, 5, 1, 160)
     b.keep(l1)
     expected = np.pad(x[..., :20], ((0, 0), (0, 0), (0, 12))).reshape(2, 5, 2, 16).swapaxes(1, 2)
     assert_array_equal(b.run(), expected.ravel())
+
+
+def test_nd2nz_must_be_given_its_pipe_and_keep_it_to_itself(bench):
+    b = bench()
+    l1, x = b.tensor("float16", 256, "cbuf"), b.input(noise(16, 16))
+    transfer = (l1, x, 1, 16, 16, 0, 16, 16, 1, 256)
+    with pytest.raises(Trap, match="without its pipe"):
+        b.kernel.data_move_multi_nd2nz(*transfer)
+    with pytest.raises(Trap, match="MTE2"):
+        b.kernel.scope_attr(thread_axis("cce"), "coproc_scope", 6)
+    b.kernel.scope_attr(thread_axis("cce"), "coproc_scope", 5)
+    b.kernel.data_move_multi_nd2nz(*transfer)
+    with pytest.raises(Trap, match="anything but one"):
+        b.kernel.data_move(x, l1, 0, 1, 16, 0, 0)
 
 
 def test_load2d_gathers_and_scatters_fractals(bench):

@@ -32,7 +32,10 @@ def build(row):
                 return tensors[value["tensor"]][value["offset"] :]
             return value
 
-        getattr(kernel, row["call"])(*argument(row["args"]))
+        with kernel.new_stmt_scope():
+            if row["call"] == "data_move_multi_nd2nz":  # CANN takes it without a pipe, but the stand-in does not
+                kernel.scope_attr(importlib.import_module("tbe.tvm").thread_axis("cce"), "coproc_scope", 5)
+            getattr(kernel, row["call"])(*argument(row["args"]))
         kernel.BuildCCE("one", [tensor for tensor in tensors.values() if tensor.scope == tik.scope_gm], [])
         return emulation.kernels["one"]
 
@@ -40,7 +43,7 @@ def build(row):
 @pytest.mark.parametrize("row", ROWS, ids=[f"{line}-{row['call']}" for line, row in enumerate(ROWS, 1)])
 def test_verdict(row):
     if row["verdict"] == "accepted" and row.get("note") in (None, *TOLERATED):
-        assert build(row).body
+        assert build(row).body[-1].arms[0].body
     else:
         with pytest.raises(Trap):
             build(row)

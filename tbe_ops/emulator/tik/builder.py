@@ -9,11 +9,15 @@ from dataclasses import dataclass
 from types import FrameType
 
 from tbe_ops.emulator.chips import Chip
-from tbe_ops.emulator.tik.program import Buffer, Statement
+from tbe_ops.emulator.tik.program import Buffer, Call, Statement
 from tbe_ops.emulator.tik.support import tik_dtypes
 from tbe_ops.emulator.tik.trap import Kind, Location, Trap
 
 _OWN_DIRECTORY = os.path.dirname(__file__) + os.sep
+_LOST_PIPE = (
+    "TIK emits data_move_multi_nd2nz without its pipe; call it in a new_stmt_scope, "
+    'after scope_attr(tvm.thread_axis("cce"), "coproc_scope", 5)'
+)
 
 
 def here() -> Location:
@@ -42,10 +46,16 @@ def only_defaults(call: str, **changed: object) -> None:
             raise not_emulated(f"{call}'s {name}")
 
 
+class CoreAxis:
+    """`tvm.thread_axis("cce")`."""
+
+
 @dataclass(eq=False)
 class Scope:
     body: list[Statement]
     dead: bool = False  # constants show that it never runs
+    awaits_nd_to_nz: bool = False  # scope_attr has put the rest of this scope on MTE2
+    is_closed: bool = False  # that transfer has come, and nothing may share its pipe
 
 
 class Builder:
@@ -68,7 +78,13 @@ class Builder:
 
     def emit(self, statement: Statement) -> None:
         require(not self.built, "BuildCCE has already closed this kernel")
-        self.scope.body.append(statement)
+        scope = self.scope
+        is_nd_to_nz = isinstance(statement, Call) and statement.name == "data_move_multi_nd2nz"
+        require(scope.awaits_nd_to_nz or not is_nd_to_nz, _LOST_PIPE)
+        if scope.is_closed or (scope.awaits_nd_to_nz and not is_nd_to_nz):
+            raise not_emulated("scope_attr over anything but one data_move_multi_nd2nz")
+        scope.is_closed = is_nd_to_nz
+        scope.body.append(statement)
 
     @contextmanager
     def inside(self, body: list[Statement], *, dead: bool = False) -> Iterator[None]:

@@ -7,12 +7,13 @@ from typing import Any
 
 from tbe_ops.emulator.tik import expression, footprints, tensor
 from tbe_ops.emulator.tik.arithmetic import DTYPES, INTEGERS, RANGES
-from tbe_ops.emulator.tik.builder import here, not_emulated, only_defaults, require
+from tbe_ops.emulator.tik.builder import CoreAxis, here, not_emulated, only_defaults, require
 from tbe_ops.emulator.tik.calls import U16, Instructions
 from tbe_ops.emulator.tik.expression import Expr, Integer, code_of, integer_code, truth
 from tbe_ops.emulator.tik.program import Allocate, Arm, Branch, Buffer, Loop
 
 MAX_THREADS = 4
+PIPE_MTE2 = 5
 
 
 class Control(Instructions):
@@ -169,6 +170,11 @@ class Control(Instructions):
     def new_stmt_scope(self, disable_sync: bool = False) -> Any:
         only_defaults("new_stmt_scope", disable_sync=disable_sync)
         return self._arm(self._new_branch(), True, may_continue=False)
+
+    def scope_attr(self, node: Any, attr_key: str, value: Any) -> None:
+        if not isinstance(node, CoreAxis) or (attr_key, value) != ("coproc_scope", PIPE_MTE2):
+            raise not_emulated("scope_attr other than to name the pipe MTE2")
+        self._builder.scope.awaits_nd_to_nz = True
 
     def block_barrier(self, sync_workspace: tensor.Tensor) -> None:
         require(self._builder.in_multi_core_loop, "block_barrier belongs inside a multi-core loop")
