@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tbe_ops.deploy.custom_opp_path import CUSTOM_PATH, entries, refusal
 from tbe_ops.deploy.load_priority import read_priority, why_unloaded, write_priority
-from tbe_ops.deploy.package import BUILD_SCRIPT, LIBRARIES, check_removable, is_package, ops_info_path
+from tbe_ops.deploy.package import BUILD_SCRIPT, LIBRARIES, check_removable, is_foreign, is_package, ops_info_path
 from tbe_ops.deploy.toolkit import VENDOR, find_opp
 from tbe_ops.emulator.chips import Chip
 from tbe_ops.errors import ArgumentError, ToolchainError
@@ -20,8 +20,8 @@ from tbe_ops.files import exchange
 def built_package(folder: Path) -> Path:
     """The vendor folder in what `tbe-ops package -o` wrote, given that folder, its `vendors`, or the vendor itself."""
     vendor = next(filter(is_package, (folder / "vendors" / VENDOR, folder / VENDOR, folder)), None)
-    if vendor is None:
-        raise ArgumentError(f"{folder} holds no vendors/{VENDOR}; write one with `tbe-ops package -o DIR`")
+    if vendor is None or is_foreign(vendor):
+        raise ArgumentError(f"{folder} holds no vendors/{VENDOR} of ours; write one with `tbe-ops package -o DIR`")
     if missing := _missing_libraries(vendor):
         raise ArgumentError(f"{vendor} is not built for this machine: run its {BUILD_SCRIPT} here. It lacks {missing}")
     return vendor

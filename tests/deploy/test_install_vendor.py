@@ -232,6 +232,12 @@ def test_only_a_built_package_is_installed(cli, cann, package, tmp_path):
         assert status == 2 and said in err and not cann.vendors.exists()
 
 
+def test_nothing_is_installed_that_could_not_be_removed(cli, cann, package):
+    ops_info_path(package, "Ascend910B").write_text('{"TheirOp": {}}')
+    status, _, err = cli("install", "--from", package)
+    assert status == 2 and "of ours" in err and not cann.vendors.exists()
+
+
 def test_doctor_says_which_copy_cann_would_load(cli, cann, tmp_path, monkeypatch):
     def found():
         return doctor_on_package(cli)
