@@ -270,3 +270,38 @@ def test_bfloat16_and_weights_that_are_not_raw_data(tmp_path):
 def test_verifies_a_model_that_runs_only_at_batch_one(model):
     path = model(HEADS.replace("B, 1, S, 8", "1, S, 4"), "y = RotaryEmbedding(x, cos, sin)", opset=23)
     assert fuse_and_verify(path).fused == {"FusedRope": 1}
+
+
+def stated_shapes(path):
+    """For each input of the one fused node, the constant shape that a Reshape gives it, or None."""
+    nodes = onnx.load(path).graph.node
+    makers = {node.output[0]: node for node in nodes}
+    (fused,) = (node for node in nodes if node.op_type.startswith("Fused"))
+    reshapes = [node if (node := makers.get(name)) and node.op_type == "Reshape" else None for name in fused.input]
+    shapes = [node and makers[node.input[1]] for node in reshapes]
+    constants = [node if node and node.op_type == "Constant" else None for node in shapes]
+    return [node and onnx.numpy_helper.to_array(node.attribute[0].t).tolist() for node in constants]
+
+
+COMPUTED_X = "sizes = Shape<end=2>(u) shape = Concat<axis=0>(sizes, heads) x = Reshape(u, shape) "
+BARE_RMS = RMS.replace("Mul(n, gamma)", "Identity(n)")
+TABLES = "angles = Unsqueeze(u, second) cos = Cos(angles) sin = Sin(angles) "
+
+
+@pytest.mark.parametrize(
+    ("batch", "body", "expected"),
+    [
+        ("B", TABLES + ROPE, [[0, 0, 0, 8], [0, 0, 8], [0, 0, 8]]),
+        ("B", BARE_RMS, [[0, 0, 0, 8]]),
+        ("B", BARE_RMS.replace("[-1]", "[-2, -1]"), [[0, 0, 1, 8]]),
+        ("B", "z = Add(x, x) " + BARE_RMS.replace("(x,", "(z,"), [[0, 0, 0, 8], None]),
+        ("B", RMS, [None, None]),  # gamma tells the width
+        ("B", GELU + "y = MatMul(g, w)", [None, None]),  # and w tells K
+        ("2", TABLES + ROPE, [None] * 3),  # ATC folds a shape that is all known
+    ],
+)
+def test_sizes_that_a_computed_reshape_hides_from_atc_are_stated(model, batch, body, expected):
+    signature = f"(float[{batch}, 5, 8] u) => (float[{batch}, 5, 1, 8] y)"
+    path = model(signature, COMPUTED_X + body, heads=[1, 8], second=[2])
+    fuse_and_verify(path)
+    assert stated_shapes(path.with_name("fused.onnx")) == expected

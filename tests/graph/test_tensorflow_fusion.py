@@ -330,3 +330,12 @@ def test_the_command(cli, tmp_path):
     model = freeze(tmp_path / "model.pb", rms)
     status, printed, _ = cli("fuse", model, "-o", tmp_path / "fused.pb", "--for", "atc", "--verify", "--json")
     assert (status, json.loads(printed)["fused"]) == (0, {"FusedRmsNorm": 1})
+
+
+@pytest.mark.parametrize(("shape", "inputs"), [(TOKENS, 2), ((2, 3, 16), 1)])
+def test_gamma_tells_atc_a_width_that_a_computed_reshape_hides(fused, shape, inputs):
+    _, nodes = fused(lambda x: rms(tf.tensordot(x, weights(16, 8), 1)), shape)
+    given = only(nodes, "FusedRmsNorm").input
+    assert len(given) == inputs
+    for gamma in (node for node in nodes if node.name in given[1:]):
+        assert tf.make_ndarray(gamma.attr["value"].tensor).tolist() == [1] * 8

@@ -1,6 +1,6 @@
 """A match: nodes that one of our operators could replace."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,7 +51,16 @@ class Fusion:
 
     def operands(self) -> list[Operand]:
         dtypes = [dtype(self.result), *(dtype(item.value) for item in self.inputs[1:])]
-        return [Operand(str(name), _known(item.sizes)) for name, item in zip(dtypes, self.inputs, strict=True)]
+        return [Operand(str(name), known_sizes(item.sizes)) for name, item in zip(dtypes, self.inputs, strict=True)]
+
+    def compiled_axes(self) -> dict[int, Sequence[int]]:
+        """By input, the axes whose sizes must be known when the kernel is built. They are counted from the end."""
+        if self.op_type == "FusedRope":
+            return {index: [-1] for index in range(3)}  # x, cos and sin
+        if self.op_type == "FusedGeluMatMul":
+            return {1: [-2, -1]}  # w tells K and N
+        axes, gamma = self.attributes["axes"], 2 if self.op_type.startswith("FusedAdd") else 1
+        return {gamma: range(-len(axes), 0)} if gamma < len(self.inputs) else {0: axes}
 
     def check(self, soc: str | None) -> str | None:
         """Why the nodes must stay, or None."""
@@ -77,7 +86,7 @@ class Fusion:
 _ONE_DATA_INPUT = ("CastLike", "ReduceMean", "Reshape", "Slice", "Split", "Unsqueeze")
 
 
-def _known(shape: Sizes | None) -> tuple[int, ...] | None:
+def known_sizes(shape: Sizes | None) -> tuple[int, ...] | None:
     return None if shape is None else tuple(int(size) if size.is_Integer else UNKNOWN for size in shape)
 
 

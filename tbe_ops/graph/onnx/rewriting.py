@@ -11,7 +11,7 @@ from onnxscript.rewriter import pattern
 
 from tbe_ops.graph.onnx import gelu_matmul, norms, rope
 from tbe_ops.graph.onnx.fusion import DOMAIN, Fusion, Input
-from tbe_ops.graph.onnx.values import Value, dtype, operands, producer, sizes
+from tbe_ops.graph.onnx.values import Value, dtype, operands, producer, sizes, uncast
 from tbe_ops.graph.report import NearMiss
 
 
@@ -66,6 +66,8 @@ class _Rewriter:
 
     def _emit(self, op: Any, fusion: Fusion, replaced: list[Value]) -> list[Value]:
         inputs = [self._operand(op, item) for item in fusion.inputs]
+        for index, shape in _sizes_to_state(fusion).items():
+            inputs[index] = op.Reshape(inputs[index], op.Constant(value=ir.tensor(np.array(shape, "int64"))))
         if dtype(fusion.inputs[0].value) != dtype(fusion.result):
             inputs[0] = op.Cast(inputs[0], to=int(fusion.result.meta["dtype"]))
         made = getattr(op, fusion.op_type)(*inputs, **fusion.attributes, _domain=DOMAIN, _outputs=len(replaced))
@@ -92,6 +94,35 @@ class _Rewriter:
             elif axes:
                 value = getattr(op, op_type)(value, op.Constant(value=ir.tensor(np.array(axes, "int64"))))
         return value
+
+
+def _sizes_to_state(fusion: Fusion) -> dict[int, list[int]]:
+    """For each input whose sizes ATC needs and may have lost, a shape for Reshape, in which 0 keeps a size.
+
+    If one entry of a computed shape is open, ATC's inference takes them all for open, a constant head size included.
+    """
+    shapes = {}
+    for index, axes in fusion.compiled_axes().items():
+        item = fusion.inputs[index]
+        known = item.sizes or ()
+        shape = [int(size) if size.is_Integer and axis in axes else 0 for axis, size in enumerate(known, -len(known))]
+        is_computed = item.reshape or (uncast(item.value).producer() and not item.is_ones)
+        if any(shape) and is_computed and _follows_open_size(item.value):
+            shapes[index] = shape
+    return shapes
+
+
+def _follows_open_size(value: Value) -> bool:
+    pending, seen = [value], {value}
+    while pending:
+        value = pending.pop()
+        if not all(size.is_Integer for size in sizes(value) or ()):
+            return True
+        if node := value.producer():
+            new = {operand for operand in operands(node) if operand is not None} - seen
+            seen |= new
+            pending += new
+    return False
 
 
 def _unit_axes(shape: tuple[Any, ...], wanted: tuple[Any, ...]) -> tuple[list[int], list[int]]:

@@ -1,8 +1,10 @@
 """Writing fused nodes into a GraphDef. Each takes the name of the node whose value it gives, so readers stay as is."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
+import numpy as np
 import tensorflow as tf
 
 from tbe_ops.graph.tensorflow.graph_def import GraphDef, NodeDef, drop_dead_nodes
@@ -14,7 +16,7 @@ AttrValue: TypeAlias = tf.compat.v1.AttrValue
 
 def rewrite(graph_def: GraphDef, fusions: Sequence[Fusion], outputs: Collection[str]) -> None:
     nodes = {node.name: node for node in graph_def.node}
-    for fusion in fusions:
+    for fusion in map(_with_stated_width, fusions):
         fused = nodes[fusion.outputs[0].op.name]
         inner = {op.name for op in fusion.match.inner}
         awaited = {awaited.name for op in fusion.match.inner + fusion.match.copies for awaited in op.control_inputs}
@@ -28,6 +30,16 @@ def rewrite(graph_def: GraphDef, fusions: Sequence[Fusion], outputs: Collection[
             _overwrite(nodes[tensor.op.name], "Identity", [f"{fused.name}:{index}"], {"T": _type(tensor)})
         _move_shape_readers(fusion, nodes)
     drop_dead_nodes(graph_def, outputs)
+
+
+def _with_stated_width(fusion: Fusion) -> Fusion:
+    """A norm needs its width when it is built. ATC loses x's at a Reshape to a partly open shape, but never gamma's."""
+    x: Any = fusion.inputs[0]
+    tensors = operator_of(fusion.op_type).schema.inputs[len(fusion.inputs) :]
+    if not tensors or tensors[0].name != "gamma" or x.shape.is_fully_defined() or x.op.type == "Placeholder":
+        return fusion
+    width = [x.shape[axis] for axis in fusion.attributes["axes"]]
+    return fusion if None in width else replace(fusion, inputs=(*fusion.inputs, np.ones(width, x.dtype.as_numpy_dtype)))
 
 
 def _reference(tensor: tf.Tensor) -> str:
