@@ -41,12 +41,12 @@ _impl_lock = threading.Lock()
 
 
 @contextmanager
-def emulate(soc: str = "Ascend910B1") -> Iterator[Emulation]:
+def emulate(soc: str | Chip = "Ascend910B1") -> Iterator[Emulation]:
     """Inside the block, `import tbe` gives the stand-in for the chip `soc`.
 
     Blocks may nest, and each thread has its own. Afterwards `sys.modules` has whichever `tbe` it had before.
     """
-    emulation = Emulation(find_chip(soc))
+    emulation = Emulation(soc if isinstance(soc, Chip) else find_chip(soc))
     token = _current.set(emulation)
     try:
         with modules.installed():

@@ -44,7 +44,7 @@ def build_bound(
     tiling = getattr(program, "compile_info", {}).get("tiling")
     flowtable = None
     if tiling:
-        with emulate(chip.name):
+        with emulate(chip):
             host_tiling = load_impl("tik_program").HostTiling(tiling["sizes"], tiling["table"])
         flowtable = host_tiling.flowtable([layout.storage_shape if layout else () for layout in layouts])
     tensors = [layout for layout in (*layouts, *binding.outputs) if layout]
@@ -64,7 +64,7 @@ def cann_arguments(
         tensors = zip((*inputs, *binding.outputs), open_axes, strict=True)
         arguments: list[Any] = [layout and describe(layout, axes if dynamic else ()) for layout, axes in tensors]
         arguments += [list(value) if isinstance(value, tuple) else value for value in attributes]
-        with emulate(chip.name):
+        with emulate(chip):
             _select_cores(schema, chip)
             is_supported, reason = load_impl(schema.stem).check_supported(*arguments)
         if is_supported:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tbe_ops.deploy.cases import chip_cases
 from tbe_ops.emulator import emulate
 from tbe_ops.emulator.chips import CHIPS, ONE_CHIP_PER_CORE, find_chip
 from tbe_ops.errors import ArgumentError
@@ -70,6 +71,10 @@ def test_setting_the_chip_lasts_for_the_block():
                 set_current_compile_soc_info(*arguments)
         with pytest.raises(RuntimeError, match="no key 'UB'"):
             get_soc_spec("UB")
+
+
+def test_the_first_generation_910b_has_cases_when_its_driver_names_it():
+    assert len(chip_cases(CHIPS["Ascend910B"])) == len(chip_cases(CHIPS["Ascend910A"])) > 0
 
 
 def test_the_default_chips_cover_each_kind_of_core_once():
