@@ -13,12 +13,15 @@ import click
 from tbe_ops._version import __version__
 from tbe_ops.cli.output import print_json, print_table, progress
 from tbe_ops.deploy.cases import chip_cases
-from tbe_ops.deploy.npu_check import Checker, Outcome, batches, find_npu
+from tbe_ops.deploy.npu_check import Checker, ModelOutcome, Outcome, batches, find_npu
 from tbe_ops.deploy.package import write_package
+from tbe_ops.deploy.plain_paths import plain_temporary_folder
 from tbe_ops.deploy.toolkit import find_tool, find_toolkit, toolkit_version
 from tbe_ops.dispatch import DEFAULT_SOC
 from tbe_ops.emulator.chips import CHIPS, Chip
 from tbe_ops.errors import ArgumentError
+
+_MODELS = {"onnx": "an ONNX model", "tensorflow": "a GraphDef"}
 
 
 def check_on_cann(names: Sequence[str], chips: Sequence[Chip], as_json: bool) -> bool:
@@ -26,24 +29,29 @@ def check_on_cann(names: Sequence[str], chips: Sequence[Chip], as_json: bool) ->
     started = time.perf_counter()
     npu = find_npu()
     chips = list({chip.name: chip for chip in chips}.values()) or [CHIPS.get(npu or "", CHIPS[DEFAULT_SOC])]
-    steps = [(chip, batch) for chip in chips for batch in batches(chip_cases(chip, names))]
+    served = [(chip, cases) for chip in chips if (cases := chip_cases(chip, names))]
+    steps = [(chip, batch) for chip, cases in served for batch in batches(cases)]
     if not steps:
         raise ArgumentError(f"{' and '.join(chip.name for chip in chips)} cannot run {' or '.join(names)}")
     toolkit = find_toolkit()
     for tool in ["atc", *(["msopst"] if any(chip.name == npu for chip in chips) else [])]:
         find_tool(toolkit, tool)
 
-    folder = Path(tempfile.mkdtemp(prefix="tbe-ops-check-"))
+    folder = Path(tempfile.mkdtemp(prefix="tbe-ops-check-", dir=plain_temporary_folder()))
     outcomes: list[Outcome] = []
+    models: list[ModelOutcome] = []
     try:
-        with progress(len(steps) + 1) as start:
+        with progress(len(steps) + len(served) + 1) as start:
             start("building the package")
             checker = Checker(toolkit, write_package(folder / "package", toolkit=toolkit), folder)
             for chip, batch in steps:
                 start(f"{chip.name} {batch[0].operator.name}, {len(batch)} cases")
                 outcomes += checker.check(chip, batch, run=chip.name == npu)
+            for chip, cases in served:
+                start(f"{chip.name}, an ONNX model and a GraphDef")
+                models += checker.check_models(chip, cases)
     finally:
-        passed = not any(outcome.faults for outcome in outcomes)
+        passed = not any(outcome.faults for outcome in outcomes) and not any(model.faults for model in models)
         if passed:
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -56,6 +64,10 @@ def check_on_cann(names: Sequence[str], chips: Sequence[Chip], as_json: bool) ->
         "npu": npu,
         "logs": None if passed else folder,
         "cases": [_row(outcome) for outcome in outcomes],
+        "models": [
+            {**asdict(model), "passed": not model.faults, "log": model.log if model.faults else None}
+            for model in models
+        ],
     }
     (print_json if as_json else _print_report)(report)
     return passed
@@ -91,7 +103,11 @@ def _print_report(report: dict[str, Any]) -> None:
     for row in rows:
         if row["faults"]:
             click.echo(f"FAIL {row['operator']} {row['case']}: {'; '.join(row['faults'])}\n     {row['log']}")
-    for advice in dict.fromkeys(advice for row in rows for advice in row["advice"]):
+    for row in report["models"]:
+        model = f"{_MODELS[row['framework']]} for {row['soc']}, with {', '.join(row['operators'])}"
+        faults = "; ".join(row["faults"])
+        click.echo(f"FAIL {model}: {faults}\n     {row['log']}" if faults else f"ATC compiled {model}.")
+    for advice in dict.fromkeys(advice for row in rows + report["models"] for advice in row["advice"]):
         click.echo(f"Hint: {advice}")
     compiled, ran = (sum(row[key] for row in rows) for key in ("compiled", "ran"))
     click.echo(

@@ -1,6 +1,7 @@
 """Calling ATC, CANN's model compiler."""
 
 import re
+import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -44,14 +45,15 @@ def parse_shapes(texts: Sequence[str]) -> Shapes:
 
 def check_extra(options: Sequence[str]) -> None:
     for option in options:
-        name = option.partition("=")[0]
-        if name.startswith("-") and (ours := _OWN_OPTIONS.get(name.lstrip("-"))):
-            raise ArgumentError(f"{name} is set by tbe-ops convert, from {ours}")
+        name = _flag_name(option)
+        for flag, ours in _OWN_OPTIONS.items():
+            if name and name != "mode" and flag.startswith(name):  # ATC takes abbreviations
+                raise ArgumentError(f"{option.partition('=')[0]} is set by tbe-ops convert, from {ours}")
 
 
 def precision_options(extra: Sequence[str]) -> list[str]:
     """ATC's default, force_fp16, would round float32 tables, gamma and bias even in a float16 model."""
-    is_chosen = any(option.lstrip("-").startswith("precision_mode") for option in extra)
+    is_chosen = any(_flag_name(option).startswith("precision_mode") for option in extra)
     return [] if is_chosen else ["--precision_mode=allow_fp32_to_fp16"]
 
 
@@ -86,18 +88,43 @@ def model_command(atc: str, model: Path, framework: str, output: Path, chip: Chi
 
 
 def compile_model(command: Sequence[str], draft: Path, output: Path) -> None:
-    """Run a command that writes `draft`, and on success move that to `output`. A failure leaves `<output>.log`."""
+    """Run a command that writes `draft`, and on success move that to `output`. A failure leaves `<output>.log`.
+
+    Whatever else ATC writes in the draft's folder, such as `weight/`, goes beside `output`.
+    """
+    before = set(draft.parent.rglob("*"))
     status, printed = run_tool(command)
+    written = sorted(path for path in set(draft.parent.rglob("*")) - before if path.is_file())
     # With open shapes, ATC adds the host to the name, as in model_linux_aarch64.om.
-    written = [path for path in draft.parent.glob(f"{draft.stem}*.om") if path.stat().st_size]
+    models = [path for path in written if path.match(f"{draft.stem}*.om") and "_original" not in path.name]
     log = output.with_name(f"{output.name}.log")
-    if status == 0 and len(written) == 1:
-        written[0].replace(output)
+    if status == 0 and len(models) == 1 and models[0].stat().st_size:
+        # The model goes last. Weights are named by their hash, so those of other models stay valid.
+        for path in written:
+            if path != models[0]:
+                name = str(path.relative_to(draft.parent))
+                _move(path, output.parent / re.sub(f"^{re.escape(draft.stem)}", lambda _: output.stem, name))
+        _move(models[0], output)
         log.unlink(missing_ok=True)
         return
     with replacing(log) as new_log:
         new_log.write_text(printed, encoding="utf-8")
     raise ToolchainError("\n".join([summarise("atc", status, printed), *explain(printed), f"ATC's output is in {log}"]))
+
+
+def _move(source: Path, target: Path) -> None:
+    """The two may be on different file systems."""
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(target) as draft:
+            shutil.move(source, draft)
+    except OSError as error:
+        raise ArgumentError(f"cannot write {target}: {error.strerror}") from error
+
+
+def _flag_name(option: str) -> str:
+    """ATC reads -soc-version as --soc_version. A value on its own gives ""."""
+    return option.partition("=")[0].lstrip("-").replace("-", "_") if option.startswith("-") else ""
 
 
 def _resolve(name: str, declared: Sequence[int] | None, given: list[str] | None) -> list[str]:

@@ -1,5 +1,9 @@
-"""Putting the cases through real CANN: `atc --singleop` compiles them, and `msopst` runs them on an NPU."""
+"""Putting the cases through real CANN: `atc --singleop` compiles them, and `msopst` runs them on an NPU.
 
+Single operators never meet ATC's parsers, so a tiny model of each framework is compiled too.
+"""
+
+import json
 import os
 import re
 import shlex
@@ -12,9 +16,11 @@ import numpy as np
 
 from tbe_ops.accuracy import Accuracy
 from tbe_ops.check import judge
+from tbe_ops.deploy import atc
 from tbe_ops.deploy.cases import ChipCase, cases_folder, singleop_entry, write_json
+from tbe_ops.deploy.custom_opp_path import CUSTOM_PATH
 from tbe_ops.deploy.diagnosis import explain, summarise
-from tbe_ops.deploy.install import CUSTOM_PATH
+from tbe_ops.deploy.tiny_models import graph_def, model_cases, onnx_model
 from tbe_ops.deploy.toolkit import find_tool, run_tool
 from tbe_ops.emulator.chips import Chip
 from tbe_ops.formats import Tensor
@@ -34,6 +40,16 @@ class Outcome:
     faults: list[str] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
     log: Path | None = None  # of the last tool that had it
+
+
+@dataclass
+class ModelOutcome:
+    soc: str
+    framework: str
+    operators: list[str]
+    faults: list[str]
+    advice: list[str]
+    log: Path
 
 
 def find_npu() -> str | None:
@@ -71,13 +87,28 @@ class Checker:
     def check(self, chip: Chip, batch: Sequence[ChipCase], *, run: bool) -> list[Outcome]:
         outcomes = [Outcome(case, chip) for case in batch]
         folder = self._folder / chip.name / f"{batch[0].operator.name}_{batch[0].dtype}"
-        # ATC is slow to start but has one exit status, so each case gets its own run only after a failure.
+        # ATC is slow to start, and its exit status is only the last case's,
+        # so each case gets its own run only after a failure.
         if not self._compile(outcomes, folder / "all"):
             for outcome in outcomes:
                 self._compile([outcome], folder / outcome.case.name)
         compiled = [outcome for outcome in outcomes if outcome.compiled]
         if run and compiled:
             self._run(compiled, folder / "run")
+        return outcomes
+
+    def check_models(self, chip: Chip, cases: Sequence[ChipCase]) -> list[ModelOutcome]:
+        chosen, outcomes = model_cases(cases), []
+        for framework, name, encode in (("onnx", "model.onnx", onnx_model), ("tensorflow", "model.pb", graph_def)):
+            folder = self._folder / chip.name / framework
+            folder.mkdir(parents=True)
+            (folder / name).write_bytes(encode(chosen))
+            command = atc.model_command("atc", Path(name), framework, Path("model.om"), chip, atc.precision_options([]))
+            status, printed, log = self._call("atc", command[1:], folder)
+            compiled = status == 0 and any(path.stat().st_size for path in folder.glob("*.om"))
+            faults, advice = ([], []) if compiled else ([summarise("atc", status, printed)], explain(printed))
+            operators = [case.operator.name for case in chosen]
+            outcomes.append(ModelOutcome(chip.name, framework, operators, faults, advice, log))
         return outcomes
 
     def _compile(self, outcomes: Sequence[Outcome], folder: Path) -> bool:
@@ -96,12 +127,17 @@ class Checker:
     def _run(self, outcomes: Sequence[Outcome], folder: Path) -> None:
         folder.mkdir()
         chip, stem = outcomes[0].chip, outcomes[0].case.operator.stem
-        case_file = cases_folder(self._vendor, chip) / f"{stem}_msopst.json"
-        names = ",".join(outcome.case.name for outcome in outcomes)
-        options = ["run", "-i", str(case_file), "-soc", chip.name, "-c", names, "-out", str(folder)]
+        # msopst's -c takes at most 256 characters, so the chosen cases get a file of their own, beside their data.
+        packaged = cases_folder(self._vendor, chip) / f"{stem}_msopst.json"
+        case_file = packaged.with_name(f"{folder.parent.name}_chosen.json")
+        names = {outcome.case.name for outcome in outcomes}
+        write_json(case_file, [entry for entry in json.loads(packaged.read_bytes()) if entry["case_name"] in names])
+        options = ["run", "-i", str(case_file), "-soc", chip.name, "-out", str(folder)]
         settings = folder.with_name("msopst.ini")
         settings.write_text(f'[RUN]\natc_singleop_advance_option = "{_KEEP_DTYPES}"\n', encoding="utf-8")
         options += ["-conf", str(settings)]
+        for path in (*self._vendor.glob("testcases/**/*"), settings, settings.parent, folder):
+            path.chmod(path.stat().st_mode & ~0o022)  # msopst refuses what others may write, as under umask 002
         status, printed, log = self._call("msopst", options, folder)
         for outcome in outcomes:
             outcome.log = log

@@ -3,10 +3,11 @@
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tbe_ops.binding import Layout
-from tbe_ops.emulator.chips import find_chip
+from tbe_ops.emulator.chips import Chip, find_chip
 from tbe_ops.errors import ArgumentError
 from tbe_ops.registry import operator_of
 from tbe_ops.sim.binaries import cann_arguments
@@ -14,11 +15,49 @@ from tbe_ops.sim.binaries import cann_arguments
 UNKNOWN = -1
 
 _ANY_SIZE = 1 << 20  # stands for every unknown size, so two unknown sizes count as equal
+_EASY_SIZE = 16  # stands for a size that may yet be fixed: one block, which every chip takes
 
 
 class Operand(NamedTuple):
     dtype: str  # NumPy's name
     shape: Sequence[int] | None  # -1 for an unknown size; None for an unknown rank
+
+
+class FusedNode(NamedTuple):
+    """A node of ours that a model came with. An input is None if it is absent, or if its dtype is unknown."""
+
+    name: str
+    op_type: str
+    inputs: Sequence[Operand | None]
+    attributes: Mapping[str, Any]
+
+
+def check_fused_nodes(model: Path, nodes: Sequence[FusedNode], chip: Chip) -> None:
+    """Raise ArgumentError if what is known of a node shows that the chip cannot run it."""
+    for node in nodes:
+        if reason := _chip_refusal(node, chip):
+            raise ArgumentError(
+                f"{model}: {chip.name} cannot run its {node.op_type} node {node.name!r}: {reason}. "
+                "Give the original model, so that only what this chip runs is fused"
+            )
+
+
+def _chip_refusal(node: FusedNode, chip: Chip) -> str | None:
+    schema = operator_of(node.op_type).schema.for_chip(chip.short_name)
+    if schema is None:
+        return "the chip lacks this operator"
+    known = [(tensor, given.dtype) for tensor, given in zip(schema.inputs, node.inputs, strict=False) if given]
+    if not any(all(tensor.dtypes[k] == dtype for tensor, dtype in known) for k in range(len(schema.inputs[0].dtypes))):
+        return "it has no kernel for " + ", ".join(f"{dtype} {tensor.name}" for tensor, dtype in known)
+    if not node.inputs or not all(given and given.shape is not None for given in node.inputs):
+        return None
+    inputs = [
+        Operand(given.dtype, [_EASY_SIZE if size == UNKNOWN else size for size in given.shape or ()])
+        for given in filter(None, node.inputs)
+    ]
+    if refusal(node.op_type, inputs, node.attributes):  # then the guess at the sizes may be wrong
+        return None
+    return refusal(node.op_type, inputs, node.attributes, chip.name)
 
 
 def refusal(

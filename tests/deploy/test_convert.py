@@ -1,7 +1,6 @@
 """`tbe-ops convert`, with real fusion and a fake `atc`."""
 
 import json
-import shlex
 from pathlib import Path
 
 import numpy as np
@@ -61,13 +60,11 @@ def test_atc_gets_the_fused_model_and_names_stay_text(convert, cann, model, suff
     assert sorted(snapshot(model.parent)) == ["my model.om", "my model.onnx"]
 
 
-def test_a_dry_run_needs_no_cann_and_prints_commands_that_fit_together(cli, convert, model, monkeypatch, tmp_path):
+def test_a_dry_run_needs_no_cann_and_writes_nothing(convert, model, monkeypatch, tmp_path):
     forget_cann(monkeypatch, tmp_path)
-    status, out, _ = convert("--dry-run", "--dynamic-dims", "1, 128; 8,512;")
+    status, out, _ = convert("--dry-run", "--json", "--dynamic-dims", "1, 128; 8,512;")
     assert status == 0 and list(snapshot(model.parent)) == [model.name]
-    fuse, command = map(shlex.split, out.splitlines()[-2:])
-    assert command[-3:-1] == ["--input_format=ND", "--dynamic_dims=1,128;8,512"]
-    assert cli(*fuse[1:])[0] == 0 and Path(command[1].removeprefix("--model=")).is_file()
+    assert json.loads(out)["command"][-3:-1] == ["--input_format=ND", "--dynamic_dims=1,128;8,512"]
     status, _, err = convert()
     assert status == 1 and "no CANN toolkit found" in err
 
@@ -93,7 +90,7 @@ def test_a_failure_is_explained_and_keeps_the_old_output(convert, cann, model, e
 def test_atc_is_not_started_unless_the_package_serves_the_chip(cli, convert, cann):
     status, _, err = convert(soc="310P3")
     assert status == 1 and "aic-ascend310p-ops-info.json" in err
-    next(cann.vendors.rglob("*-ops-info.json")).write_text("{}")
+    next(cann.vendors.rglob("*-ops-info.json")).write_text('{"FusedRope": {}}')
     assert "has no FusedLayerNorm for Ascend910B2" in convert()[2]
     cli("install", "--uninstall")
     assert "not installed" in convert()[2] and not cann.calls("atc")
@@ -112,6 +109,8 @@ def test_atc_is_not_started_unless_the_package_serves_the_chip(cli, convert, can
         (["--dynamic-dims", "1;2"], "needs 2 positive sizes"),
         (["--dynamic-dims", "1,2;1,2"], "2 to 100 different choices"),
         (["--", "--output=elsewhere"], "from -o"),
+        (["--", "-soc-version", "Ascend310P3"], "from --soc"),
+        (["--", "--outp=elsewhere"], "from -o"),
     ],
 )
 def test_bad_options_are_refused_before_atc(convert, cann, model, options, said):
@@ -139,6 +138,6 @@ def test_a_graphdef_is_framework_3():
     assert command == ["atc", "--model=a.pb", "--framework=3", "--output=b.v2", "--soc_version=Ascend310P3"]
 
 
-@pytest.mark.parametrize("option", ["--precision_mode=force_fp16", "--precision_mode_v2=origin"])
+@pytest.mark.parametrize("option", ["--precision_mode=force_fp16", "--precision_mode_v2=origin", "-precision-mode"])
 def test_a_chosen_precision_mode_is_the_only_one(option):
     assert atc.precision_options([option]) == []

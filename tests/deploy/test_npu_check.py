@@ -1,45 +1,33 @@
 """`tbe-ops check --backend npu`, against fake tools: what it asks of them and what it makes of their answers."""
 
 import json
-import shutil
+import os
 import tempfile
 from pathlib import Path
 
 import pytest
-from fake_cann import FakeCann, snapshot
+from fake_cann import FakeCann, loadable_package, snapshot
 
-from tbe_ops.deploy.cases import write_cases
+from tbe_ops.deploy.cases import chip_cases
+from tbe_ops.deploy.package import write_package
+from tbe_ops.deploy.tiny_models import graph_def, model_cases, onnx_model
+from tbe_ops.emulator.chips import CHIPS
+from tbe_ops.op_schema import load_schemas
 
-ATC = """
-assert Path(os.environ["ASCEND_CUSTOM_OPP_PATH"], "testcases").is_dir()
-Path(options["output"]).mkdir()
-for index, case in enumerate(json.load(open(options["singleop"]))):
-    x = case["input_desc"][0]
-    if {refuses}:
+# As if the kernel of an open FRACTAL_NZ case did not compile.
+FAILING_ATC = """
+import fake_atc
+for case in json.load(open(options["singleop"])) if "singleop" in options else ():
+    if case["input_desc"][0]["format"] == "FRACTAL_NZ" and -1 in case["input_desc"][0]["shape"]:
         sys.exit("ATC run failed\\nE40021: Failed to compile Op [norm]")
-    Path(options["output"], f"{{index}}_{{case['op']}}.om").write_text("model")
+sys.exit(fake_atc.main(sys.argv[1:]))
 """
 
-# Its "NPU" is the golden function. File names are those that msopst's code generator plans.
 MSOPST = """
-import runpy, ml_dtypes, numpy as np
-options = dict(zip(sys.argv[2::2], sys.argv[3::2]))
-folder = Path(options["-i"]).parent
-for case in json.load(open(options["-i"])):
-    name, y = case["case_name"], case["output_desc"][0]
-    if name not in options["-c"].split(","):
-        continue
-    given = {{
-        t["name"]: {{"value": np.fromfile(folder / t["value"], t["type"] + "32" * (t["type"] == "float")).reshape(
-            t.get("typical_shape", t["shape"]))}}
-        for t in case["input_desc"] if "value" in t
-    }}
-    results = runpy.run_path(folder / "golden.py")[case["calc_expect_func_file"].split(":")[1]](**given)
+import fake_msopst, numpy as np
+def spoil(results):
     {fault}
-    out = Path(options["-out"], "20250101000000", case["op"], "run/out/result_files")
-    out.mkdir(parents=True, exist_ok=True)
-    for index, result in enumerate(results):
-        result.tofile(out / f"{{name}}_case_001_{{y['format']}}_{{y['type']}}_output_{{index}}.bin")
+fake_msopst.main(sys.argv[1:], spoil)
 """
 
 NPU_SMI = """
@@ -50,23 +38,15 @@ print("| 0              | 0000:C1:00.0  | 0        |")
 """
 
 
-@pytest.fixture(scope="module")
-def cases(tmp_path_factory):
-    vendor = tmp_path_factory.mktemp("cases")
-    write_cases(vendor)
-    return vendor
-
-
 @pytest.fixture
-def cann(monkeypatch, tmp_path, cases):
-    cann = FakeCann(monkeypatch, tmp_path)
-    cann.add_tool("atc", ATC.format(refuses=False))
-    monkeypatch.setattr("tbe_ops.cli.check_npu.write_package", lambda folder, toolkit: shutil.copytree(cases, folder))
+def cann(monkeypatch, tmp_path):
+    cann = FakeCann(monkeypatch, tmp_path).add_strict_tools()
+    monkeypatch.setattr("tbe_ops.cli.check_npu.write_package", lambda folder, toolkit: loadable_package(folder))
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     return cann
 
 
-def add_npu(cann, fault=""):
+def add_npu(cann, fault="pass"):
     cann.add_tool("npu-smi", NPU_SMI)
     cann.add_tool("msopst", MSOPST.format(fault=fault))
 
@@ -80,7 +60,8 @@ def test_without_an_npu_it_compiles_and_claims_no_more(cli, cann, tmp_path):
     before = snapshot(cann.home)
     status, out, _ = cli("check", "rope", "--backend", "npu", "--soc", "310p3")
     assert status == 0 and "10 of 10 cases compiled" in out and "Nothing was run" in out and " ok" not in out
-    assert cann.calls("atc") == [
+    assert "ATC compiled an ONNX model for Ascend310P3, with rope." in out and "ATC compiled a GraphDef" in out
+    assert cann.calls("atc")[:1] == [
         [
             "--singleop=singleop.json",
             "--soc_version=Ascend310P3",
@@ -106,7 +87,7 @@ def test_another_chip_is_only_compiled_for(cli, cann):
 
 
 def test_a_compile_failure_is_traced_to_its_case(cli, cann):
-    cann.add_tool("atc", ATC.format(refuses="x['format'] == 'FRACTAL_NZ' and -1 in x['shape']"))
+    cann.add_tool("atc", FAILING_ATC)
     add_npu(cann)
     status, report = check(cli, "rms_norm")
     (failed,) = (row for row in report["cases"] if not row["passed"])
@@ -139,9 +120,68 @@ def test_success_without_a_model_is_a_failure(cli, cann):
 
 def test_a_missing_tool_is_named(cli, cann):
     cann.add_tool("npu-smi", NPU_SMI)
+    (cann.home / "bin/msopst").unlink()
     status, report = check(cli, "rope")
     assert status == 1 and report["error"].startswith("msopst is neither in")
 
 
 def test_an_operator_that_the_chip_lacks_is_bad_input(cli, cann):
     assert check(cli, "rope", "--soc", "310B1") == (2, {"error": "Ascend310B1 cannot run rope", "status": 2})
+
+
+def test_every_case_and_model_passes_the_strict_atc_on_every_family(cli, cann):
+    families = {chip.short_name: chip.name for chip in CHIPS.values()}
+    status, report = check(cli, *(f"--soc={name}" for name in families.values()))
+    assert [row for row in report["cases"] + report["models"] if not row["passed"]] == []
+    assert status == 0 and len(report["models"]) == 2 * len(families)
+
+
+def test_any_tmpdir_and_umask_will_do(cli, cann, monkeypatch, tmp_path):
+    (tmp_path / "临时 files").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "临时 files"))
+    monkeypatch.setattr("tbe_ops.cli.check_npu.write_package", write_package)
+    add_npu(cann)
+    umask = os.umask(0o002)
+    try:
+        status, report = check(cli, "rope")
+    finally:
+        os.umask(umask)
+    assert status == 0 and all(row["ran"] for row in report["cases"])
+
+
+@pytest.mark.parametrize("framework", ["onnx", "tensorflow"])
+def test_a_missing_parser_fails_though_every_case_compiles(cli, cann, monkeypatch, framework):
+    def without_parser(folder, toolkit):
+        vendor = loadable_package(folder)
+        next(vendor.glob(f"framework/{framework}/*.so")).unlink()
+        return vendor
+
+    monkeypatch.setattr("tbe_ops.cli.check_npu.write_package", without_parser)
+    status, report = check(cli, "rope", "--soc", "310P3")
+    (failed,) = (row for row in report["cases"] + report["models"] if not row["passed"])
+    assert status == 1 and failed["framework"] == framework and "No parser knows" in failed["advice"][0]
+    assert "E19010" in Path(failed["log"]).read_text()
+
+
+def test_the_frameworks_read_the_tiny_models():
+    import onnx
+    import tensorflow as tf
+
+    cases = model_cases(chip_cases(CHIPS["Ascend910B2"]))
+    model = onnx.load_from_string(onnx_model(cases))
+    nodes = {node.name: node for node in tf.compat.v1.GraphDef.FromString(graph_def(cases)).node}
+    assert {node.op_type for node in model.graph.node} == {schema.op_type for schema in load_schemas().values()}
+    declared = {value.name: value.type.tensor_type for value in model.graph.input}
+    for case, node in zip(cases, model.graph.node, strict=True):
+        twin = nodes[node.name]
+        assert (twin.op, twin.input) == (node.op_type, node.input)
+        for name, given in zip(node.input, case.given_inputs().values(), strict=True):
+            assert [dim.dim_value for dim in declared[name].shape.dim] == list(given["shape"])
+            assert tf.TensorShape(nodes[name].attr["shape"].shape) == given["shape"]
+            assert onnx.helper.tensor_dtype_to_np_dtype(declared[name].elem_type).name == given["dtype"]
+            assert tf.as_dtype(nodes[name].attr["dtype"].type).name == given["dtype"]
+        for attribute in node.attribute:
+            wanted, other = case.binding.attributes[attribute.name], twin.attr[attribute.name]
+            other = list(other.list.i) if other.HasField("list") else getattr(other, other.WhichOneof("value"))
+            wanted = wanted.encode() if isinstance(wanted, str) else pytest.approx(wanted)
+            assert onnx.helper.get_attribute_value(attribute) == other == wanted

@@ -9,10 +9,11 @@ from onnxscript import ir
 from tbe_ops.errors import ArgumentError
 from tbe_ops.graph.onnx import shapes, storage
 from tbe_ops.graph.onnx.functions import add_functions
-from tbe_ops.graph.onnx.fusion import DOMAIN
+from tbe_ops.graph.onnx.fusion import DOMAIN, known_sizes
 from tbe_ops.graph.onnx.rewriting import rewrite
+from tbe_ops.graph.onnx.values import dtype, operands, sizes
 from tbe_ops.graph.report import TOLERANCES, AlreadyFusedError, NearMiss, Report
-from tbe_ops.graph.support import UNKNOWN
+from tbe_ops.graph.support import UNKNOWN, FusedNode, Operand
 from tbe_ops.op_schema import load_schemas
 
 _NEWEST_FOR_ATC = 18  # where CANN's published parsers for standard operators stop
@@ -66,8 +67,17 @@ def _read(path: Path) -> ir.Model:
     if ours := [node for node in model.graph.all_nodes() if not node.domain and node.op_type in our_types]:
         report = _describe(model, ours, [])
         report.warnings += _prepare_for_atc(model, ours)
-        raise AlreadyFusedError(path, report)
+        raise AlreadyFusedError(path, report, [_as_fused_node(node) for node in ours])
     return model
+
+
+def _as_fused_node(node: ir.Node) -> FusedNode:
+    inputs = [
+        Operand(name, known_sizes(sizes(value))) if value is not None and (name := dtype(value)) else None
+        for value in operands(node)
+    ]
+    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+    return FusedNode(node.name or str(node.outputs[0].name), node.op_type, inputs, attributes)
 
 
 def _prepare_for_atc(model: ir.Model, nodes: list[ir.Node]) -> list[str]:

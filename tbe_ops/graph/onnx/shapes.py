@@ -22,6 +22,9 @@ _BROADCASTING = (
     *("And", "Or", "Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"),
 )
 
+# Our nodes, in a model that has them already, whose outputs have the dtype and shape of their first input.
+_LIKE_X = ("FusedLayerNorm", "FusedAddLayerNorm", "FusedRmsNorm", "FusedAddRmsNorm", "FusedRope")
+
 
 def infer(model: ir.Model) -> None:
     """Raises onnx.checker.ValidationError for a node that breaks its operator's schema."""
@@ -54,6 +57,10 @@ class _Inference:
         is_standard = node.domain == "" and onnx.defs.has(node.op_type, self.opset)
         if is_standard and node.op_type == "Constant" and "sparse_value" not in node.attributes:
             self._record_tensor(node.outputs[0], ir.convenience.get_const_tensor(node.outputs[0]))
+            return
+        if node.domain == "" and node.op_type in _LIKE_X and (x := operands(node, 1)[0]) is not None:
+            for output in node.outputs:
+                self._record(output, x.meta.get("dtype"), sizes(x))
             return
         types = self._ask_onnx(node) if is_standard and not subgraphs(node) else {}
         for output in node.outputs:

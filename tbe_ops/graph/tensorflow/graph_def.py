@@ -10,8 +10,9 @@ from google.protobuf.message import DecodeError
 
 from tbe_ops.errors import ArgumentError
 from tbe_ops.graph.report import AlreadyFusedError, Report
-from tbe_ops.graph.support import UNKNOWN
+from tbe_ops.graph.support import UNKNOWN, FusedNode, Operand
 from tbe_ops.op_schema import load_schemas
+from tbe_ops.registry import operator_of
 
 GraphDef: TypeAlias = tf.compat.v1.GraphDef
 NodeDef: TypeAlias = tf.compat.v1.NodeDef
@@ -38,8 +39,16 @@ def read(model: Path) -> GraphDef:
         placeholders = [node for node in graph_def.node if node.op == "Placeholder" and node.name in sources]
         graph = import_graph(GraphDef(node=placeholders, versions=graph_def.versions), model)
         inputs = input_shapes([op.outputs[0] for op in graph.get_operations()])
-        raise AlreadyFusedError(model, Report("tensorflow", dict(counts), [], inputs=inputs))
+        nodes = [_as_fused_node(node) for node in graph_def.node if node.op in ours]
+        raise AlreadyFusedError(model, Report("tensorflow", dict(counts), [], inputs=inputs), nodes)
     return graph_def
+
+
+def _as_fused_node(node: NodeDef) -> FusedNode:
+    """A node states its inputs' dtypes, but not their shapes."""
+    required = [tensor for tensor in operator_of(node.op).schema.inputs if not tensor.optional]
+    types = [*(node.attr[f"T_{tensor.name}"].type for tensor in required), *node.attr["T_optional"].list.type]
+    return FusedNode(node.name, node.op, [Operand(tf.as_dtype(t).name, None) if t else None for t in types], {})
 
 
 def import_graph(graph_def: GraphDef, model: Path) -> tf.Graph:
