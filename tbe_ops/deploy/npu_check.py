@@ -26,7 +26,9 @@ from tbe_ops.emulator.chips import Chip
 from tbe_ops.formats import Tensor
 
 # A device's row in `npu-smi info` starts with its number and its model, as in "| 0     910B2".
-_DEVICE_ROW = re.compile(r"^\|\s*\d+\s+(?:Ascend)?(\d{3}[A-Za-z]\w*)\s", re.MULTILINE)
+_DEVICE_ROW = re.compile(r"^\|\s*(\d+)\s+(?:Ascend)?(\d{3}[A-Za-z_][\w-]*|(?<=Ascend)910)\s", re.MULTILINE)
+# An Atlas A3 is just "Ascend910" there. Its board has the rest of the name, as in "NPU Name : 9392".
+_BOARD_MODEL = re.compile(r"NPU Name\s*:\s*(\d+)")
 
 _KEEP_DTYPES = "--precision_mode=must_keep_origin_dtype"  # by default ATC turns float32 into float16
 
@@ -59,7 +61,14 @@ def find_npu() -> str | None:
         return None
     status, printed = run_tool([tool, "info"])
     row = _DEVICE_ROW.search(printed) if status == 0 else None
-    return f"Ascend{row[1]}" if row else None
+    if row is None:
+        return None
+    device, model = row.groups()
+    if model == "910":
+        _, printed = run_tool([tool, "info", "-t", "board", "-i", device, "-c", "0"])
+        if board := _BOARD_MODEL.search(printed):
+            model += f"_{board[1]}"
+    return f"Ascend{model}"
 
 
 def batches(cases: Sequence[ChipCase]) -> list[list[ChipCase]]:
