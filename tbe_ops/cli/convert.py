@@ -77,7 +77,7 @@ def convert(
         try:
             report = fuse(model, atc_input, target="atc", soc=chip.name)
         except AlreadyFusedError as error:  # by `tbe-ops fuse`, or exported from our layers
-            check_fused_nodes(model, error.nodes, chip)
+            error.report.warnings += check_fused_nodes(model, error.nodes, chip, atc.roundable_dtypes(extra))
             if not atc_reads(model):
                 raise ArgumentError(
                     f"{ATC_PATH_RULE}, so it cannot read {model.resolve()}; move or rename it"

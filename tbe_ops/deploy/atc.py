@@ -57,6 +57,14 @@ def precision_options(extra: Sequence[str]) -> list[str]:
     return [] if is_chosen else ["--precision_mode=allow_fp32_to_fp16"]
 
 
+def roundable_dtypes(extra: Sequence[str]) -> tuple[str, ...]:
+    """Those that the precision mode lets ATC turn into float16, for an operator that lacks them."""
+    values = {option.rpartition("=")[2] for option in extra}
+    if values & {"must_keep_origin_dtype", "origin"}:
+        return ()
+    return ("float32", "bfloat16") if values & {"force_fp16", "fp16"} else ("float32",)
+
+
 def shape_options(inputs: Mapping[str, Sequence[int] | None], given: Shapes, dynamic_dims: str | None) -> list[str]:
     """ATC's options for a model's inputs. Sizes that neither the model nor `given` fixes stay open."""
     if unknown := [name for name in given if name not in inputs]:

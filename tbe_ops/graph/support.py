@@ -1,7 +1,7 @@
 """Whether a node that a rewrite wants to emit is one that our operator takes."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,14 +32,22 @@ class FusedNode(NamedTuple):
     attributes: Mapping[str, Any]
 
 
-def check_fused_nodes(model: Path, nodes: Sequence[FusedNode], chip: Chip) -> None:
-    """Raise ArgumentError if what is known of a node shows that the chip cannot run it."""
+def check_fused_nodes(model: Path, nodes: Sequence[FusedNode], chip: Chip, roundable: Collection[str]) -> list[str]:
+    """Raise ArgumentError if what is known of a node shows that the chip cannot run it.
+
+    ATC may turn the `roundable` dtypes into float16. Returns a warning for each operator that depends on that.
+    """
+    warnings = []
     for node in nodes:
         if reason := _chip_refusal(node, chip):
-            raise ArgumentError(
-                f"{model}: {chip.name} cannot run its {node.op_type} node {node.name!r}: {reason}. "
-                "Give the original model, so that only what this chip runs is fused"
-            )
+            inputs = [x._replace(dtype="float16") if x and x.dtype in roundable else x for x in node.inputs]
+            if _chip_refusal(node._replace(inputs=inputs), chip):
+                raise ArgumentError(
+                    f"{model}: {chip.name} cannot run its {node.op_type} node {node.name!r}: {reason}. "
+                    "Give the original model, so that only what this chip runs is fused"
+                )
+            warnings.append(f"ATC will have to run {node.op_type} in float16 on {chip.name}: {reason}")
+    return list(dict.fromkeys(warnings))
 
 
 def _chip_refusal(node: FusedNode, chip: Chip) -> str | None:

@@ -90,8 +90,11 @@ def test_a_failure_is_explained_and_keeps_the_old_output(convert, cann, model, e
 def test_atc_is_not_started_unless_the_package_serves_the_chip(cli, convert, cann):
     status, _, err = convert(soc="310P3")
     assert status == 1 and "aic-ascend310p-ops-info.json" in err
-    next(cann.vendors.rglob("*-ops-info.json")).write_text('{"FusedRope": {}}')
+    ops_info = next(cann.vendors.rglob("*-ops-info.json"))
+    listed = ops_info.read_text()
+    ops_info.write_text("{}")
     assert "has no FusedLayerNorm for Ascend910B2" in convert()[2]
+    ops_info.write_text(listed)
     cli("install", "--uninstall")
     assert "not installed" in convert()[2] and not cann.calls("atc")
 

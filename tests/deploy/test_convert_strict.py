@@ -103,6 +103,15 @@ def test_a_model_with_our_nodes_is_checked_against_the_chip(cli, cann, encode):
     assert len(compiled("m.om")["nodes"]) == len(model_cases(cases))
 
 
+def test_a_node_that_atc_must_round_is_named_and_needs_a_mode_that_allows_it(cli, cann):
+    save_chain("m.onnx", "FusedRmsNorm", "FusedGeluMatMul")
+    command = ["convert", "m.onnx", "-o", "m.om", "--soc", "910B2", "--dry-run"]
+    status, _, err = cli(*command)
+    assert status == 0 and "run FusedGeluMatMul in float16" in err
+    status, _, err = cli(*command, "--", "--precision_mode=must_keep_origin_dtype")
+    assert status == 2 and "'n1': it has no kernel for float32 x" in err
+
+
 def test_a_fused_model_that_atc_cannot_open_is_named(cli, cann):
     save_chain("m.onnx", "FusedRmsNorm", "FusedLayerNorm", shape=("batch", "width"))
     assert cli("convert", "m.onnx", "-o", "m.om", "--soc", "310P3", "--input-shape", "v0:2,32")[0] == 0
