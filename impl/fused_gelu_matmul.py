@@ -12,7 +12,7 @@ from tbe.common import platform
 from tbe.common.register import register_op_compute, register_operator
 from tbe.common.utils import para_check
 
-from .checks import (
+from .common.checks import (
     PLAIN_FORMATS,
     UNKNOWN,
     TensorInfo,
@@ -23,9 +23,9 @@ from .checks import (
     require,
     verdict,
 )
-from .gelu import gelu
-from .gelu_matmul_kernel import build_kernel
-from .gelu_matmul_tiling import SIDE, Problem, choose_tiles
+from .products.gelu import gelu
+from .products.kernel import build_kernel
+from .products.tiling import SIDE, Problem, choose_tiles
 
 OP_TYPE = "FusedGeluMatMul"
 

@@ -10,11 +10,11 @@ from typing import Sequence
 from tbe.common.register import register_op_compute, register_operator
 from tbe.common.utils import para_check
 
-from .checks import TensorInfo, verdict
-from .norm_build import build_norm
-from .norm_compute import Tensor, rms_norm
-from .norm_layout import layout_of
-from .norm_support import Operands, checked_x, format_table
+from .common.checks import TensorInfo, verdict
+from .norms.build import build_norm
+from .norms.compute import Tensor, rms_norm
+from .norms.layout import layout_of
+from .norms.support import Operands, checked_x, format_table
 
 EPSILON = 1e-6
 

@@ -11,7 +11,7 @@ from tbe import tvm
 from tbe.common.register import register_op_compute, register_operator
 from tbe.common.utils import para_check
 
-from .checks import (
+from .common.checks import (
     UNKNOWN,
     TensorInfo,
     check_dtype,
@@ -22,8 +22,8 @@ from .checks import (
     require,
     verdict,
 )
-from .rope_kernel import build_kernel
-from .rope_tiling import MAX_HEAD_SIZE, Problem, capacity
+from .rope.kernel import build_kernel
+from .rope.tiling import MAX_HEAD_SIZE, Problem, capacity
 
 OP_TYPE = "FusedRope"
 

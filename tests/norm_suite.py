@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from support import assert_correct, assert_identical, assert_refused, assert_within_twice_torch, call
 
 import tbe_ops as ops
-from tbe_ops.check import as_tuple
-from tbe_ops.reference.cases import DTYPES, stored
-from tbe_ops.reference.norms import norm_case
+from tbe_ops.core.cases import DTYPES, stored
+from tbe_ops.operators.judging import as_tuple
+from tbe_ops.operators.norms.reference import norm_case
 
 STORAGES = [
     ("ND", "ND"),

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import tbe_ops as ops
-from tbe_ops import check, reference
-from tbe_ops.accuracy import THRESHOLD
-from tbe_ops.registry import operators
+from tbe_ops import reference
+from tbe_ops.core.accuracy import THRESHOLD
+from tbe_ops.operators import judging as check
+from tbe_ops.operators.registry import operators
 
 
 def check_cases(stem):

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 import tbe_ops as ops
-from tbe_ops import accuracy
 from tbe_ops.bench import limit
 from tbe_ops.bench.cases import DTYPES, Arrays, Case
 from tbe_ops.bench.peers import PEERS
 from tbe_ops.bench.timing import Formulation, Timing, race
-from tbe_ops.check import expected_outputs, logical
-from tbe_ops.cpu import host
-from tbe_ops.registry import operators
+from tbe_ops.core import accuracy
+from tbe_ops.native import host
+from tbe_ops.operators.judging import expected_outputs, logical
+from tbe_ops.operators.registry import operators
 
 OURS = "tbe-ops"
 OURS_IN_ND = "tbe-ops ND"

@@ -6,10 +6,11 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from tbe_ops._version import __version__
+from tbe_ops.backends.cpu import peak
 from tbe_ops.bench.cases import FORMATS, SUITES, Case, Group
 from tbe_ops.bench.measure import Result, measure
 from tbe_ops.bench.peers import PEERS
-from tbe_ops.cpu import host, peak
+from tbe_ops.native import host
 
 
 def run(

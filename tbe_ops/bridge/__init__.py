@@ -7,9 +7,9 @@ import platform
 import sys
 from pathlib import Path
 
-from tbe_ops.cpu import cache, host
-from tbe_ops.cpu.kernels import C_FLAGS, NATIVE
-from tbe_ops.locations import PACKAGE
+from tbe_ops.backends.cpu.kernels import C_FLAGS, NATIVE
+from tbe_ops.core.locations import PACKAGE
+from tbe_ops.native import cache, host
 
 INCLUDE = Path(__file__).parent
 

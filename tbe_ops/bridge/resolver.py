@@ -15,11 +15,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tbe_ops.binding import Binding, Dim, Layout
-from tbe_ops.cpu import kernels
-from tbe_ops.cpu.launch import kernel_spec, scalars_of
-from tbe_ops.errors import ArgumentError, ToolchainError
-from tbe_ops.registry import operator_of
+from tbe_ops.backends.cpu import kernels
+from tbe_ops.backends.cpu.launch import kernel_spec, scalars_of
+from tbe_ops.core.binding import Binding, Dim, Layout
+from tbe_ops.core.errors import ArgumentError, ToolchainError
+from tbe_ops.operators.registry import operator_of
 
 
 def answer(question: bytes, kept: Path) -> str:

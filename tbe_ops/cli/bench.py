@@ -8,7 +8,7 @@ from tbe_ops.bench.cases import SUITES, select
 from tbe_ops.bench.frameworks import suite as frameworks
 from tbe_ops.bench.peers import PEERS
 from tbe_ops.cli.output import FAILED, json_option, print_json, print_table, progress
-from tbe_ops.errors import ArgumentError
+from tbe_ops.core.errors import ArgumentError
 
 _VERDICTS = {True: "met", False: "missed", None: "not judged"}
 

@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from tbe_ops.cli.output import FAILED, json_option, print_json, print_table, progress
-from tbe_ops.emulator.chips import ONE_CHIP_PER_CORE, find_chip
-from tbe_ops.errors import ArgumentError
+from tbe_ops.core.chips import ONE_CHIP_PER_CORE, find_chip
+from tbe_ops.core.errors import ArgumentError
 
 _CLAIMS = {"cpu": "measured on the CPU", "sim": "simulated, not run on an NPU,"}
 _FIGURES = {"mean_relative": "Mean rel.", "mean_limit": "Limit", "max_relative": "Max rel.", "max_absolute": "Max abs."}
@@ -41,7 +41,7 @@ def check(names: tuple[str, ...], backend: str, socs: tuple[str, ...], as_json: 
     if socs and backend == "cpu":
         raise ArgumentError("--soc needs --backend sim or --backend npu; the cpu backend checks no chip")
 
-    from tbe_ops.check import judge, plan
+    from tbe_ops.operators.judging import judge, plan
 
     started = time.perf_counter()
     chips = [find_chip(soc) for soc in socs] or list(ONE_CHIP_PER_CORE)

@@ -11,15 +11,15 @@ from typing import Any
 import click
 
 from tbe_ops._version import __version__
+from tbe_ops.backends.dispatch import DEFAULT_SOC
 from tbe_ops.cli.output import print_json, print_table, progress
+from tbe_ops.core.chips import CHIPS, Chip
+from tbe_ops.core.errors import ArgumentError
 from tbe_ops.deploy.cases import chip_cases
 from tbe_ops.deploy.npu_check import Checker, ModelOutcome, Outcome, batches, find_npu
 from tbe_ops.deploy.package import write_package
 from tbe_ops.deploy.plain_paths import plain_temporary_folder
 from tbe_ops.deploy.toolkit import find_tool, find_toolkit, toolkit_version
-from tbe_ops.dispatch import DEFAULT_SOC
-from tbe_ops.emulator.chips import CHIPS, Chip
-from tbe_ops.errors import ArgumentError
 
 _MODELS = {"onnx": "an ONNX model", "tensorflow": "a GraphDef"}
 

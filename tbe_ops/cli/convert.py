@@ -12,11 +12,11 @@ from pathlib import Path
 import click
 
 from tbe_ops.cli.output import json_option, print_json
+from tbe_ops.core.chips import Chip, find_chip
+from tbe_ops.core.errors import ArgumentError
+from tbe_ops.core.files import writable
 from tbe_ops.deploy import atc
 from tbe_ops.deploy.plain_paths import ATC_PATH_RULE, atc_reads, atc_writes, plain_temporary_folder
-from tbe_ops.emulator.chips import Chip, find_chip
-from tbe_ops.errors import ArgumentError
-from tbe_ops.files import writable
 
 _SUFFIXES = {"onnx": ".onnx", "tensorflow": ".pb"}
 
@@ -55,9 +55,9 @@ def convert(
     from tbe_ops.cli.fuse import print_report
     from tbe_ops.deploy.install import check_installed
     from tbe_ops.deploy.toolkit import find_tool, find_toolkit
-    from tbe_ops.graph import fuse
-    from tbe_ops.graph.report import AlreadyFusedError
-    from tbe_ops.graph.support import check_fused_nodes
+    from tbe_ops.fusion import fuse
+    from tbe_ops.fusion.report import AlreadyFusedError
+    from tbe_ops.fusion.support import check_fused_nodes
 
     chip, given = find_chip(soc), atc.parse_shapes(shapes)
     atc.check_extra(extra)

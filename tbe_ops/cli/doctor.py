@@ -11,8 +11,8 @@ import click
 
 from tbe_ops._version import __version__
 from tbe_ops.cli.output import FAILED, json_option, print_json, print_table
+from tbe_ops.core.errors import ArgumentError, ToolchainError
 from tbe_ops.deploy.toolkit import find_tool, locate_toolkit, numpy_advice, toolkit_version
-from tbe_ops.errors import ArgumentError, ToolchainError
 
 _LIBRARIES = ("apache-tvm", "apache-tvm-ffi", "numpy", "ml_dtypes")
 
@@ -34,7 +34,7 @@ def doctor(as_json: bool) -> None:
 
     The exit status is 1 if something that the CPU backend needs is missing. CANN and the frameworks are optional.
     """
-    from tbe_ops.cpu import cache, host
+    from tbe_ops.native import cache, host
 
     report: dict[str, Any] = {
         "version": __version__,

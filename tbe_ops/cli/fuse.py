@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from tbe_ops import graph
+from tbe_ops import fusion as graph
 from tbe_ops.cli.output import FAILED, json_option, print_json, print_table
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from tbe_ops.cli.output import json_option, print_json
-from tbe_ops.errors import ArgumentError, ToolchainError
+from tbe_ops.core.errors import ArgumentError, ToolchainError
 
 
 @click.command()

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from tbe_ops.dispatch import DEFAULT_SOC
+from tbe_ops.backends.dispatch import DEFAULT_SOC
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 

@@ -11,8 +11,8 @@ import ml_dtypes
 import numpy as np
 from numpy.lib import format as npy
 
-from tbe_ops.errors import ArgumentError
-from tbe_ops.files import replacing
+from tbe_ops.core.errors import ArgumentError
+from tbe_ops.core.files import replacing
 
 # The format has no name for bfloat16: `numpy.save` writes it as two opaque bytes.
 _SAVED_BFLOAT16 = np.dtype("V2")

@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from tbe_ops.errors import ArgumentError, ToolchainError
+from tbe_ops.core.errors import ArgumentError, ToolchainError
 
 FAILED = 1
 BAD_INPUT = 2

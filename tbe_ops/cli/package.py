@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from tbe_ops.cli.output import json_option, print_json
-from tbe_ops.errors import ToolchainError
+from tbe_ops.core.errors import ToolchainError
 
 
 @click.command()

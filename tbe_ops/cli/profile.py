@@ -8,10 +8,10 @@ import click
 
 from tbe_ops.cli.model_options import choice_option, gelu_matmul_options, shape_option, soc_option
 from tbe_ops.cli.output import json_option, print_json, print_table
-from tbe_ops.files import check_outputs
+from tbe_ops.core.files import check_outputs
 
 if TYPE_CHECKING:
-    from tbe_ops.timing.profile import Profile
+    from tbe_ops.emulator.cycles.profile import Profile
 
 _HEADLINES = {
     "modelled_us": ("Time", "{:,.1f} µs"),
@@ -31,7 +31,7 @@ class Kernels(click.Group):
     """Says why an operator has no command."""
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        from tbe_ops.registry import operators
+        from tbe_ops.operators.registry import operators
 
         if cmd_name not in self.commands and cmd_name in operators() and cmd_name not in profile.commands:
             ctx.fail(f"no timing is claimed for {cmd_name}: its schedule is CANN's own, which the model cannot see")
@@ -73,7 +73,7 @@ def _gelu_matmul(
     shape: tuple[int, int, int], soc: str, timeline: Path | None, trace: Path | None, as_json: bool, **options: Any
 ) -> None:
     """GELU(x) · w, beside a GELU kernel followed by a matmul kernel."""
-    from tbe_ops.timing import gelu_matmul
+    from tbe_ops.operators.gelu_matmul import profile as gelu_matmul
 
     check_outputs([path for path in (timeline, trace) if path])
     _show(gelu_matmul.profile(gelu_matmul.Case(soc, *shape, **options)), timeline, trace, as_json)
@@ -92,14 +92,14 @@ def _rope(
     shape: tuple[int, ...], soc: str, timeline: Path | None, trace: Path | None, as_json: bool, **options: Any
 ) -> None:
     """Rotary embedding, with its share of memory bandwidth."""
-    from tbe_ops.timing import rope
+    from tbe_ops.operators.rope import profile as rope
 
     check_outputs([path for path in (timeline, trace) if path])
     _show(rope.profile(soc, shape, **options), timeline, trace, as_json)
 
 
 def _show(result: "Profile", timeline: Path | None, trace: Path | None, as_json: bool) -> None:
-    from tbe_ops.timing.timeline import write_picture, write_trace
+    from tbe_ops.emulator.cycles.timeline import write_picture, write_trace
 
     report, timing = result
     title = f"{report['operator']} {'×'.join(map(str, report['shape']))} on {report['soc']}, modelled"

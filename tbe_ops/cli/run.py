@@ -8,26 +8,26 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tbe_ops.cli.output import json_option, print_json
-from tbe_ops.errors import ArgumentError
-from tbe_ops.files import check_outputs
+from tbe_ops.core.errors import ArgumentError
+from tbe_ops.core.files import check_outputs
 
 if TYPE_CHECKING:
     import numpy as np
 
-    from tbe_ops.op_schema import TensorSchema
-    from tbe_ops.registry import Operator
+    from tbe_ops.core.op_schema import TensorSchema
+    from tbe_ops.operators.registry import Operator
 
 _SKIP = "none"
 
 
 class _Operators(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        from tbe_ops.registry import operators
+        from tbe_ops.operators.registry import operators
 
         return list(operators())
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
-        from tbe_ops.check import find_operator
+        from tbe_ops.operators.judging import find_operator
 
         return _command(find_operator(cmd_name))
 

@@ -9,7 +9,7 @@ import click
 from tbe_ops.cli.model_options import gelu_matmul_options
 from tbe_ops.cli.output import json_option, print_json, print_table
 from tbe_ops.cli.profile import Kernels, format_tiles, pass_json_on
-from tbe_ops.files import writable
+from tbe_ops.core.files import writable
 
 
 @click.group(cls=Kernels, subcommand_metavar="OPERATOR --shape ...")
@@ -27,7 +27,8 @@ def tune(as_json: bool) -> None:
 @json_option
 def _gelu_matmul(shape: tuple[int, int, int], soc: str, output: Path | None, as_json: bool, **options: Any) -> None:
     """The tiles that are fastest at this M. A kernel built with them serves every M."""
-    from tbe_ops.timing import gelu_matmul, tuning_file
+    from tbe_ops.emulator.cycles import tuning_file
+    from tbe_ops.operators.gelu_matmul import profile as gelu_matmul
 
     def log(tiles: Any, microseconds: float) -> None:
         click.echo(f"roughly {microseconds:,.0f} µs: {format_tiles(tiles._asdict())}", err=True)

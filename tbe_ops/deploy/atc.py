@@ -5,11 +5,11 @@ import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from tbe_ops.core.chips import Chip
+from tbe_ops.core.errors import ArgumentError, ToolchainError
+from tbe_ops.core.files import replacing
 from tbe_ops.deploy.diagnosis import explain, summarise
 from tbe_ops.deploy.toolkit import run_tool
-from tbe_ops.emulator.chips import Chip
-from tbe_ops.errors import ArgumentError, ToolchainError
-from tbe_ops.files import replacing
 
 Shapes = dict[str, list[str]]  # a size is a number, -1, or a range such as 1~8
 

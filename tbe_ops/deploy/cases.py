@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from tbe_ops import reference
-from tbe_ops.binding import Binding, Layout
-from tbe_ops.check import logical, plan
+from tbe_ops.backends.sim.binaries import Descriptor, cann_arguments
+from tbe_ops.core.binding import Binding, Layout
+from tbe_ops.core.cases import Case
+from tbe_ops.core.chips import CHIPS, Chip
+from tbe_ops.core.formats import Tensor, arrange
 from tbe_ops.deploy.golden import golden_source
-from tbe_ops.emulator.chips import CHIPS, Chip
-from tbe_ops.formats import Tensor, arrange
-from tbe_ops.reference.cases import Case
-from tbe_ops.registry import Operator
-from tbe_ops.sim.binaries import Descriptor, cann_arguments
+from tbe_ops.operators.judging import logical, plan
+from tbe_ops.operators.registry import Operator
 
 _ATTRIBUTE_TYPES = {"int": "int", "float": "float", "bool": "bool", "str": "string", "listInt": "list_int"}
 _ABSENT = {"format": "UNDEFINED", "type": "UNDEFINED", "shape": []}

@@ -2,8 +2,8 @@
 
 import re
 
+from tbe_ops.core.errors import ToolchainError
 from tbe_ops.deploy.toolkit import find_toolkit, numpy_advice
-from tbe_ops.errors import ToolchainError
 
 _SHAPES = "ATC refused the shapes. Each -1 in --input-shape needs one value in every choice of --dynamic-dims."
 _IMPORT_FAILED = r"E40020|EC0010|E40002|No module named '(?!tensorflow)|np\.float_"

@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from tbe_ops.errors import ArgumentError
-from tbe_ops.op_info_rules import split
-from tbe_ops.op_schema import HOST_FILE, OpSchema, load_schemas, read_json
+from tbe_ops.core.errors import ArgumentError
+from tbe_ops.core.op_info_rules import split
+from tbe_ops.core.op_schema import HOST_FILE, OpSchema, load_schemas, read_json
 
 _SIZE = r"(>=)?(1|[A-Za-z]\w*)"
 _SIZES = rf"(\.\.\.|{_SIZE})(, {_SIZE})*"

@@ -8,13 +8,13 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from tbe_ops.core.chips import Chip
+from tbe_ops.core.errors import ArgumentError, ToolchainError
+from tbe_ops.core.files import exchange
 from tbe_ops.deploy.custom_opp_path import CUSTOM_PATH, entries, refusal
 from tbe_ops.deploy.load_priority import read_priority, why_unloaded, write_priority
 from tbe_ops.deploy.package import BUILD_SCRIPT, LIBRARIES, check_removable, is_foreign, is_package, ops_info_path
 from tbe_ops.deploy.toolkit import VENDOR, find_opp
-from tbe_ops.emulator.chips import Chip
-from tbe_ops.errors import ArgumentError, ToolchainError
-from tbe_ops.files import exchange
 
 
 def built_package(folder: Path) -> Path:

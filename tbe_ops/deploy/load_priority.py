@@ -5,8 +5,8 @@ import re
 import shutil
 from pathlib import Path
 
-from tbe_ops.errors import ArgumentError
-from tbe_ops.files import replacing
+from tbe_ops.core.errors import ArgumentError
+from tbe_ops.core.files import replacing
 
 _SETTING = re.compile(r"\s*load_priority\s*[=:](?P<names>.*?)(\s[#;].*)?", re.IGNORECASE)
 _NAME = re.compile(r"[\w.+-]+( [\w.+-]+)*")

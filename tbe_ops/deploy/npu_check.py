@@ -14,16 +14,16 @@ from pathlib import Path
 
 import numpy as np
 
-from tbe_ops.accuracy import Accuracy
-from tbe_ops.check import judge
+from tbe_ops.core.accuracy import Accuracy
+from tbe_ops.core.chips import Chip
+from tbe_ops.core.formats import Tensor
 from tbe_ops.deploy import atc
 from tbe_ops.deploy.cases import ChipCase, cases_folder, singleop_entry, write_json
 from tbe_ops.deploy.custom_opp_path import CUSTOM_PATH
 from tbe_ops.deploy.diagnosis import explain, summarise
 from tbe_ops.deploy.tiny_models import graph_def, model_cases, onnx_model
 from tbe_ops.deploy.toolkit import find_tool, run_tool
-from tbe_ops.emulator.chips import Chip
-from tbe_ops.formats import Tensor
+from tbe_ops.operators.judging import judge
 
 # A device's row in `npu-smi info` starts with its number and its model, as in "| 0     910B2".
 _DEVICE_ROW = re.compile(r"^\|\s*(\d+)\s+(?:Ascend)?(\d{3}[A-Za-z_][\w-]*|(?<=Ascend)910)\s", re.MULTILINE)

@@ -9,13 +9,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tbe_ops.core.errors import ArgumentError, ToolchainError
+from tbe_ops.core.files import exchange
+from tbe_ops.core.locations import IMPL
+from tbe_ops.core.op_schema import load_schemas, short_soc_names
 from tbe_ops.deploy.cases import write_cases
 from tbe_ops.deploy.sources import CANN_SOURCES, TENSORFLOW_SOURCES, write_sources
 from tbe_ops.deploy.toolkit import VENDOR, run_tool
-from tbe_ops.errors import ArgumentError, ToolchainError
-from tbe_ops.files import exchange
-from tbe_ops.locations import IMPL
-from tbe_ops.op_schema import load_schemas, short_soc_names
 
 _TBE = "op_impl/ai_core/tbe"
 _PYTHON = f"{_TBE}/{VENDOR}_impl"

@@ -4,9 +4,9 @@ import re
 import tempfile
 from pathlib import Path
 
+from tbe_ops.core.errors import ToolchainError
 from tbe_ops.deploy import custom_opp_path
 from tbe_ops.deploy.toolkit import VENDOR
-from tbe_ops.errors import ToolchainError
 
 _ATC_PATH = re.compile(r"[\u4e00-\u9fa5A-Za-z0-9./_-]+")
 ATC_PATH_RULE = "ATC takes only paths of letters, digits, Chinese characters and _-./"

@@ -8,8 +8,8 @@ from typing import Any
 import jinja2
 
 from tbe_ops._version import __version__
+from tbe_ops.core.op_schema import AttributeSchema, TensorSchema
 from tbe_ops.deploy.host_rules import load_rules
-from tbe_ops.op_schema import AttributeSchema, TensorSchema
 
 ONNX_OPSETS = range(11, 24)
 

@@ -8,8 +8,8 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
+from tbe_ops.backends.sim.binaries import Descriptor
 from tbe_ops.deploy.cases import ChipCase
-from tbe_ops.sim.binaries import Descriptor
 
 _OPSET = 13
 _ONNX_DTYPES = {"float32": 1, "int32": 6, "int64": 7, "float16": 10, "bfloat16": 16}

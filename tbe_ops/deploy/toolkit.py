@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from tbe_ops.errors import ToolchainError
+from tbe_ops.core.errors import ToolchainError
 
 VENDOR = "tbe_ops"
 

@@ -11,15 +11,15 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from tbe_ops.emulator import modules
-from tbe_ops.emulator.chips import Chip, find_chip
-from tbe_ops.errors import ArgumentError
-from tbe_ops.locations import IMPL
+from tbe_ops.core.chips import Chip, find_chip
+from tbe_ops.core.errors import ArgumentError
+from tbe_ops.core.locations import IMPL
+from tbe_ops.emulator.tbe import modules
 
 if TYPE_CHECKING:
-    from tbe_ops.emulator.common.op_context import OpContext
-    from tbe_ops.emulator.kernel import Kernel
-    from tbe_ops.emulator.tik.program import Program
+    from tbe_ops.emulator.tbe.common.op_context import OpContext
+    from tbe_ops.emulator.tbe.kernel import Kernel
+    from tbe_ops.emulator.tbe.tik.program import Program
 
 _IMPL_PACKAGE = "tbe_ops.impl"
 

@@ -16,12 +16,12 @@ import mindspore as ms
 from mindspore._c_expression.typing import type_to_type_id
 
 from tbe_ops import bridge
-from tbe_ops.cpu import cache, host
+from tbe_ops.core.errors import ToolchainError
+from tbe_ops.core.files import replacing
+from tbe_ops.core.locations import OP_INFO, PACKAGE
+from tbe_ops.core.op_schema import load_schemas
 from tbe_ops.deploy import sources
-from tbe_ops.errors import ToolchainError
-from tbe_ops.files import replacing
-from tbe_ops.locations import OP_INFO, PACKAGE
-from tbe_ops.op_schema import load_schemas
+from tbe_ops.native import cache, host
 
 _NAME = "mindspore.so"  # MindIR files hold this name and the cache's directory: neither may ever change
 _FOLDER = Path(__file__).parent

@@ -9,12 +9,12 @@ from typing import Any
 import mindspore as ms
 from mindspore import ops
 
-from tbe_ops.arrays import float_dtype
-from tbe_ops.binding import Layout, attribute_value, check_dtypes, integer
-from tbe_ops.errors import ArgumentError
+from tbe_ops.core.arrays import float_dtype
+from tbe_ops.core.binding import Layout, attribute_value, check_dtypes, integer
+from tbe_ops.core.errors import ArgumentError
+from tbe_ops.core.op_schema import AttributeSchema, OpSchema
 from tbe_ops.mindspore import gradients, library
-from tbe_ops.op_schema import AttributeSchema, OpSchema
-from tbe_ops.registry import operators
+from tbe_ops.operators.registry import operators
 
 LIBRARY = library.load()
 

@@ -1,7 +1,7 @@
 from typing import Any
 
-from tbe_ops.dispatch import DEFAULT_SOC, Dispatcher
-from tbe_ops.operators.norm import Axis, bind_norm
+from tbe_ops.backends.dispatch import DEFAULT_SOC, Dispatcher
+from tbe_ops.operators.norms.binding import Axis, bind_norm
 
 DISPATCHER = Dispatcher("fused_add_rms_norm", bind_norm)
 

@@ -2,8 +2,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tbe_ops.reference.cases import Case
-from tbe_ops.reference.norms import Axis, norm_cases, normalise
+from tbe_ops.core.cases import Case
+from tbe_ops.operators.norms.reference import Axis, norm_cases, normalise
 
 
 def add_layer_norm(

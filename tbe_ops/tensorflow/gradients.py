@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tbe_ops.op_schema import OpSchema
-from tbe_ops.registry import operators
+from tbe_ops.core.op_schema import OpSchema
+from tbe_ops.operators.registry import operators
 
 Tensors = Mapping[str, tf.Tensor]  # by op_info's names
 # From the node, its inputs and its outputs' gradients to its inputs' gradients. Those of absent inputs are dropped.

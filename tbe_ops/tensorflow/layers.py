@@ -6,8 +6,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tbe_ops.binding import finite, flag
-from tbe_ops.errors import ArgumentError, ToolchainError
+from tbe_ops.core.binding import finite, flag
+from tbe_ops.core.errors import ArgumentError, ToolchainError
 from tbe_ops.tensorflow import functions
 
 Shape = tuple[int | None, ...]

@@ -10,10 +10,10 @@ import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
 
 from tbe_ops import bridge
-from tbe_ops.cpu import cache, host
+from tbe_ops.core.errors import ToolchainError
+from tbe_ops.core.op_schema import load_schemas
 from tbe_ops.deploy import sources
-from tbe_ops.errors import ToolchainError
-from tbe_ops.op_schema import load_schemas
+from tbe_ops.native import cache, host
 
 _FOLDER = Path(__file__).parent
 

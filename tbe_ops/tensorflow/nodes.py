@@ -6,11 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tbe_ops.arrays import float_dtype
-from tbe_ops.binding import Layout, attribute_value, check_dtypes, integer
-from tbe_ops.errors import ArgumentError
-from tbe_ops.op_schema import AttributeSchema, OpSchema
-from tbe_ops.registry import operators
+from tbe_ops.core.arrays import float_dtype
+from tbe_ops.core.binding import Layout, attribute_value, check_dtypes, integer
+from tbe_ops.core.errors import ArgumentError
+from tbe_ops.core.op_schema import AttributeSchema, OpSchema
+from tbe_ops.operators.registry import operators
 from tbe_ops.tensorflow import library
 
 Operand = tuple[tf.DType, tuple[int, ...] | None]  # no shape unless every size is known

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tbe_ops.errors import ArgumentError
+from tbe_ops.core.errors import ArgumentError
 from tbe_ops.torch.library import CALLS
 from tbe_ops.torch.tensors import dtype_name
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tbe_ops.registry import Operator
+from tbe_ops.operators.registry import Operator
 
 Inputs = dict[str, Any]  # tensors, or None for those that are absent
 

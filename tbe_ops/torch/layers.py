@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tbe_ops.errors import ArgumentError
-from tbe_ops.operators.fused_rope import rope_tables
+from tbe_ops.core.errors import ArgumentError
+from tbe_ops.operators.rope.binding import rope_tables
 from tbe_ops.torch import functions
 
 _DEFAULT_RMS_EPSILON = torch.finfo(torch.float32).eps  # nn.RMSNorm's, which also computes in float32

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from tbe_ops.binding import Layout
-from tbe_ops.errors import ArgumentError
-from tbe_ops.op_schema import OpSchema
-from tbe_ops.registry import Operator, operators
+from tbe_ops.core.binding import Layout
+from tbe_ops.core.errors import ArgumentError
+from tbe_ops.core.op_schema import OpSchema
+from tbe_ops.operators.registry import Operator, operators
 from tbe_ops.torch import gradients, onnx_export
 from tbe_ops.torch.tensors import device_error, dtype_name, to_array, to_tensor
 from tbe_ops.torch.threads import on_torch_threads

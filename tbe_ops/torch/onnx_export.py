@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.onnx import symbolic_helper
 
-from tbe_ops.op_schema import OpSchema
+from tbe_ops.core.op_schema import OpSchema
 
 _FIRST_OPSET = 11  # of those for which the vendor package has parsers
 # For each type of attribute: how the TorchScript exporter is to read it, and the suffix with which it writes it.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from tbe_ops.errors import ArgumentError
+from tbe_ops.core.errors import ArgumentError
 from tbe_ops.torch.layers import LayerNorm, RMSNorm
 from tbe_ops.torch.tensors import device_error
 

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch.utils.dlpack import to_dlpack
 
-from tbe_ops.arrays import bfloat16
-from tbe_ops.errors import ArgumentError
+from tbe_ops.core.arrays import bfloat16
+from tbe_ops.core.errors import ArgumentError
 
 _BFLOAT16 = bfloat16()
 

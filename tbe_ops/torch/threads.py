@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tbe_ops.cpu import kernels
+from tbe_ops.backends.cpu import kernels
 
 
 @functools.cache

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import pytest
 
+from tbe_ops.core.op_schema import load_schemas
 from tbe_ops.deploy.package import LIBRARIES, write_package
-from tbe_ops.op_schema import load_schemas
 
 _SYSTEM_PATH = os.environ["PATH"]
 _TOOLS = Path(__file__).with_name("fake_tools")

@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 from fake_cann import snapshot
 
-from tbe_ops.check import as_tuple, expected_outputs
+from tbe_ops.core.chips import CHIPS
+from tbe_ops.core.formats import arrange
+from tbe_ops.core.op_schema import load_schemas
 from tbe_ops.deploy.cases import cases_folder, chip_cases, write_cases
-from tbe_ops.emulator.chips import CHIPS
-from tbe_ops.formats import arrange
-from tbe_ops.op_schema import load_schemas
+from tbe_ops.operators.judging import as_tuple, expected_outputs
 
 FAMILIES = pytest.mark.parametrize("chip", {c.short_name: c for c in CHIPS.values()}.values(), ids=lambda c: c.name)
 

@@ -9,8 +9,8 @@ import pytest
 from fake_cann import FakeCann, fake_package, forget_cann, snapshot
 from onnx import TensorProto, helper, numpy_helper
 
+from tbe_ops.core.chips import CHIPS
 from tbe_ops.deploy import atc
-from tbe_ops.emulator.chips import CHIPS
 
 # Its "compiled model" is the model it was given.
 ATC = 'Path(options["output"] + "{suffix}.om").write_bytes(Path(options["model"]).read_bytes())'

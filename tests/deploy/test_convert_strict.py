@@ -12,9 +12,9 @@ from fake_cann import FakeCann, loadable_package, snapshot
 from huggingface_hub import hf_hub_download
 from onnx import TensorProto, helper
 
+from tbe_ops.core.chips import CHIPS
 from tbe_ops.deploy.cases import chip_cases
 from tbe_ops.deploy.tiny_models import graph_def, model_cases, onnx_model
-from tbe_ops.emulator.chips import CHIPS
 
 
 @pytest.fixture

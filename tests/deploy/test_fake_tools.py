@@ -9,9 +9,9 @@ import onnx
 import pytest
 from fake_cann import FakeCann, loadable_package
 
+from tbe_ops.core.chips import CHIPS
 from tbe_ops.deploy.cases import chip_cases
 from tbe_ops.deploy.tiny_models import graph_def, model_cases, onnx_model
-from tbe_ops.emulator.chips import CHIPS
 
 ONNX = "atc --model=m.onnx --framework=5 --output=m --soc_version=Ascend910B2"
 GRAPH_DEF = "atc --model=m.pb --framework=3 --output=m --soc_version=Ascend910B2"

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
+from tbe_ops.core.chips import CHIPS
 from tbe_ops.deploy.npu_check import find_npu
-from tbe_ops.emulator.chips import CHIPS
 
 NPU_SMI = """#!/bin/sh
 case "$*" in

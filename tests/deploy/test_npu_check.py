@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 from fake_cann import FakeCann, loadable_package, snapshot
 
+from tbe_ops.core.chips import CHIPS
+from tbe_ops.core.op_schema import load_schemas
 from tbe_ops.deploy.cases import chip_cases
 from tbe_ops.deploy.package import write_package
 from tbe_ops.deploy.tiny_models import graph_def, model_cases, onnx_model
-from tbe_ops.emulator.chips import CHIPS
-from tbe_ops.op_schema import load_schemas
 
 # As if the kernel of an open FRACTAL_NZ case did not compile.
 FAILING_ATC = """

@@ -13,13 +13,13 @@ from pathlib import Path
 
 import pytest
 
-from tbe_ops.binding import Layout
+from tbe_ops.backends.sim.binaries import describe
+from tbe_ops.core.binding import Layout
+from tbe_ops.core.chips import find_chip
+from tbe_ops.core.op_schema import load_schemas
 from tbe_ops.deploy.package import LIBRARIES, write_package
 from tbe_ops.emulator import emulate, load_impl
-from tbe_ops.emulator.chips import find_chip
-from tbe_ops.emulator.common import register
-from tbe_ops.op_schema import load_schemas
-from tbe_ops.sim.binaries import describe
+from tbe_ops.emulator.tbe.common import register
 
 TBE = "op_impl/ai_core/tbe"
 

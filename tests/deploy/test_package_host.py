@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 from tbe_ops import ArgumentError, reference
-from tbe_ops.binding import Layout
-from tbe_ops.check import logical
+from tbe_ops.backends.sim.binaries import build
+from tbe_ops.core.binding import Layout
+from tbe_ops.core.op_schema import load_schemas
 from tbe_ops.deploy.host_rules import load_rules, parse_rule
 from tbe_ops.deploy.sources import SHAPE_SOURCES, cpp_literal, write_sources
 from tbe_ops.emulator import emulate, load_impl
-from tbe_ops.op_schema import load_schemas
-from tbe_ops.registry import operators
-from tbe_ops.sim.binaries import build
+from tbe_ops.operators.judging import logical
+from tbe_ops.operators.registry import operators
 
 COMPILER = ["g++", "-std=c++11", "-Wall", "-Wextra", "-Werror"]
 
@@ -58,7 +58,7 @@ def test_tiling_equals_the_python(ask, soc, name, layouts, options):
     info = build(name, layouts, options, soc).program.compile_info
     sizes, table, workspaces = (info["tiling"][key] for key in ("sizes", "table", "workspaces"))
     with emulate(soc):
-        python = load_impl("tik_program").HostTiling(sizes, table)
+        python = load_impl("idioms.program").HostTiling(sizes, table)
     rng = random.Random(0)
     calls = [[[int(2 ** rng.uniform(-0.2, 11)) for _ in each.shape] for each in layouts] for _ in range(40)]
     for first in (limit + step for limit, *_ in table[:-1] for step in (0, 1)):

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from tbe_ops.core.chips import CHIPS, ONE_CHIP_PER_CORE, find_chip
+from tbe_ops.core.errors import ArgumentError
 from tbe_ops.deploy.cases import chip_cases
 from tbe_ops.emulator import emulate
-from tbe_ops.emulator.chips import CHIPS, ONE_CHIP_PER_CORE, find_chip
-from tbe_ops.errors import ArgumentError
 
 
 @pytest.mark.parametrize("name", ["Ascend910B2", "ascend910b2", "910B2"])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tbe_ops.emulator.apache_tvm import te, tvm
-from tbe_ops.emulator.graph import to_te
+from tbe_ops.emulator.tbe.graph import to_te
 
 A, B = np.random.default_rng(0).uniform(0.5, 3, (2, 3, 8)).astype("float32")
 

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import pytest
 
+from tbe_ops.core.errors import ArgumentError
 from tbe_ops.emulator import emulate, load_impl
-from tbe_ops.emulator.modules import SOURCES
-from tbe_ops.errors import ArgumentError
+from tbe_ops.emulator.tbe.modules import SOURCES
 
 # CANN 8.1's parameter lists by module and name; null for what is not a function.
 SIGNATURES = json.loads((Path(__file__).parents[1] / "data/tbe_signatures.json").read_text())

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tbe_ops.errors import ArgumentError
+from tbe_ops.core.errors import ArgumentError
 
 
 def total(dsl, x, axes):

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tbe_ops.emulator.aicore import Trap
-from tbe_ops.emulator.tvm_api import thread_axis
+from tbe_ops.emulator.tbe.tvm_api import thread_axis
 
 CHIPS = ("Ascend910B1", "Ascend910A", "Ascend310P3")
 TO_FLOAT16 = {"quantize_params": {"mode": "fp322fp16", "mode_param": None}}

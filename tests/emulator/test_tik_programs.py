@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from tbe_ops.core.errors import ArgumentError
 from tbe_ops.emulator import emulate
 from tbe_ops.emulator.aicore import Trace, Trap, simulate
-from tbe_ops.errors import ArgumentError
 
 
 def test_scalar_expressions_loads_and_stores(bench):

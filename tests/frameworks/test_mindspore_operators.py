@@ -9,12 +9,13 @@ from mindspore import Tensor, nn, ops
 
 import tbe_ops
 import tbe_ops.mindspore as fused
-from tbe_ops import check, reference
+from tbe_ops import reference
 from tbe_ops.bench.frameworks.mindspore import contenders
-from tbe_ops.cpu import cache
-from tbe_ops.locations import OP_INFO
+from tbe_ops.core.locations import OP_INFO
 from tbe_ops.mindspore import nodes
-from tbe_ops.registry import operators
+from tbe_ops.native import cache
+from tbe_ops.operators import judging as check
+from tbe_ops.operators.registry import operators
 
 both_modes = pytest.mark.parametrize(
     "mode", [ms.PYNATIVE_MODE, ms.GRAPH_MODE], ids=["pynative", "graph"], indirect=True

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 
 import tbe_ops as ops
-from tbe_ops.cpu import cache
+from tbe_ops.native import cache
 
 EXPORT = """
 import mindspore as ms
@@ -43,12 +43,12 @@ for length in (1, 32, 0):
 
 # Other sources give another cache key. Then a third release replaces the library under the running process.
 AS_A_LATER_RELEASE = """
-from tbe_ops.cpu import cache
+from tbe_ops.native import cache
 digest = cache.source_digest
 cache.source_digest = lambda *folders: digest(*folders) + "later"
 import tbe_ops.mindspore
 
-from tbe_ops.files import replacing
+from tbe_ops.core.files import replacing
 with replacing(cache.directory() / "mindspore.so") as draft:
     draft.write_bytes(b"another release")
 """

@@ -8,11 +8,12 @@ import tensorflow as tf
 from tensorflow.python.framework import kernels
 
 import tbe_ops
-from tbe_ops import ArgumentError, check, reference
-from tbe_ops.reference.fused_gelu_matmul import product_case
-from tbe_ops.reference.fused_rope import rope_case
-from tbe_ops.reference.norms import norm_case
-from tbe_ops.registry import operators
+from tbe_ops import ArgumentError, reference
+from tbe_ops.operators import judging as check
+from tbe_ops.operators.gelu_matmul.reference import product_case
+from tbe_ops.operators.norms.reference import norm_case
+from tbe_ops.operators.registry import operators
+from tbe_ops.operators.rope.reference import rope_case
 
 CASES = [
     ("layer_norm", norm_case(["x", "gamma", "beta"], (2, 3, 8), "float32")),

@@ -13,7 +13,7 @@ from tensorflow.python.framework.convert_to_constants import convert_variables_t
 
 import tbe_ops
 from tbe_ops import ArgumentError
-from tbe_ops.reference.fused_rope import rope
+from tbe_ops.operators.rope.reference import rope
 
 layers = keras.layers
 TOKENS = tf.TensorSpec([None, None, 16], name="x")

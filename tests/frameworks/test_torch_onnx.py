@@ -12,7 +12,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModel
 
 import tbe_ops.torch as fused
-from tbe_ops.registry import operator_of, operators
+from tbe_ops.operators.registry import operator_of, operators
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 SCHEMAS = {operator.schema.op_type: operator.schema for operator in operators().values()}

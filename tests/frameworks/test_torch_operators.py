@@ -14,7 +14,7 @@ from torch.nn import functional
 
 import tbe_ops as ops
 import tbe_ops.torch as fused
-from tbe_ops.registry import operators
+from tbe_ops.operators.registry import operators
 from tbe_ops.torch.tensors import to_array, to_tensor
 
 HEADS, TABLE = (2, 5, 3, 16), (9, 8)

@@ -10,7 +10,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModel
 
 import tbe_ops as ops
-from tbe_ops.registry import operators
+from tbe_ops.operators.registry import operators
 from tbe_ops.torch import LayerNorm, patch
 
 SIZES = {

@@ -9,7 +9,7 @@ import transformers
 from torch.nn import functional
 
 from tbe_ops.bench.frameworks.suite import PATCHED, STOCK, TRAINING, ModelCase
-from tbe_ops.cpu import host
+from tbe_ops.native import host
 from tbe_ops.torch import patch
 
 

@@ -14,9 +14,9 @@ from tbe_ops.bench.cases import FRAMEWORK_CASES, Case, pick
 from tbe_ops.bench.frameworks import chain
 from tbe_ops.bench.measure import first_line, peer_faults
 from tbe_ops.bench.timing import Formulation, race
-from tbe_ops.check import expected_outputs
-from tbe_ops.cpu import host
-from tbe_ops.registry import operators
+from tbe_ops.native import host
+from tbe_ops.operators.judging import expected_outputs
+from tbe_ops.operators.registry import operators
 
 SUITE = "frameworks"
 FRAMEWORKS = ("torch", "tensorflow", "mindspore")

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import tbe_ops.tensorflow
 from tbe_ops.bench.frameworks import chain
-from tbe_ops.errors import ArgumentError
+from tbe_ops.core.errors import ArgumentError
 
 
 def contenders(operator: str, arguments: dict[str, Any], nodes: int = 1) -> dict[str, Callable[[], object]]:

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import tbe_ops.torch
 from tbe_ops.bench.frameworks import chain
-from tbe_ops.cpu import host
+from tbe_ops.native import host
 from tbe_ops.torch.tensors import to_tensor
 
 

@@ -2,6 +2,6 @@
 
 from tbe_ops.emulator.aicore.simulator import simulate
 from tbe_ops.emulator.aicore.trace import Trace
-from tbe_ops.emulator.tik.trap import Trap
+from tbe_ops.emulator.tbe.tik.trap import Trap
 
 __all__ = ["Trace", "Trap", "simulate"]

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tbe_ops.emulator.tik.arithmetic import DTYPES, NAMES
-from tbe_ops.emulator.tik.program import Buffer, Program, ScalarArgument
-from tbe_ops.errors import ArgumentError
+from tbe_ops.core.errors import ArgumentError
+from tbe_ops.emulator.tbe.tik.arithmetic import DTYPES, NAMES
+from tbe_ops.emulator.tbe.tik.program import Buffer, Program, ScalarArgument
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tbe_ops.emulator.tik.program import BLOCK, Buffer, Pattern, round_up
-from tbe_ops.emulator.tik.trap import Location, Trap
+from tbe_ops.emulator.tbe.tik.program import BLOCK, Buffer, Pattern, round_up
+from tbe_ops.emulator.tbe.tik.trap import Location, Trap
 
 POISON = 0xFF  # NaN in every floating-point type
 _NOBODY, _SEVERAL = -1, -2

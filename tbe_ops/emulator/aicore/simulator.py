@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from tbe_ops.core.errors import ArgumentError
 from tbe_ops.emulator.aicore.arguments import bind
 from tbe_ops.emulator.aicore.memory import GlobalMemory, Memory
 from tbe_ops.emulator.aicore.stream import Core, Instruction, issue
 from tbe_ops.emulator.aicore.units import UNITS, Place
-from tbe_ops.emulator.tik import checks
-from tbe_ops.emulator.tik.arithmetic import DTYPES, UNDEFINED
-from tbe_ops.emulator.tik.program import BLOCK, Buffer, Call, Program, round_up
-from tbe_ops.emulator.tik.trap import Trap
-from tbe_ops.errors import ArgumentError
+from tbe_ops.emulator.tbe.tik import checks
+from tbe_ops.emulator.tbe.tik.arithmetic import DTYPES, UNDEFINED
+from tbe_ops.emulator.tbe.tik.program import BLOCK, Buffer, Call, Program, round_up
+from tbe_ops.emulator.tbe.tik.trap import Trap
 
 
 class _AiCore(Core):

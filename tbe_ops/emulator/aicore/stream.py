@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from tbe_ops.emulator.tik import arithmetic
-from tbe_ops.emulator.tik.program import (
+from tbe_ops.emulator.tbe.tik import arithmetic
+from tbe_ops.emulator.tbe.tik.program import (
     Allocate,
     Assign,
     Branch,
@@ -18,7 +18,7 @@ from tbe_ops.emulator.tik.program import (
     ScalarArgument,
     Statement,
 )
-from tbe_ops.emulator.tik.trap import Location, Trap
+from tbe_ops.emulator.tbe.tik.trap import Location, Trap
 
 MAX_BLOCKS = 65535
 _SOURCE_NAME = "<TIK program>"

@@ -8,8 +8,8 @@ import numpy as np
 
 from tbe_ops.emulator.aicore.arguments import as_bytes, bind
 from tbe_ops.emulator.aicore.stream import Core, Instruction, issue
-from tbe_ops.emulator.tik.arithmetic import DTYPES
-from tbe_ops.emulator.tik.program import BLOCK, Buffer, Program, round_up
+from tbe_ops.emulator.tbe.tik.arithmetic import DTYPES
+from tbe_ops.emulator.tbe.tik.program import BLOCK, Buffer, Program, round_up
 
 _COPIES = ("data_move", "data_move_pad")
 

@@ -8,11 +8,11 @@ import numpy as np
 
 from tbe_ops.emulator.aicore.arguments import as_bytes
 from tbe_ops.emulator.aicore.memory import Memory, select
-from tbe_ops.emulator.tik import checks, footprints
-from tbe_ops.emulator.tik.arithmetic import FLOATS, RANGES, UNDEFINED
-from tbe_ops.emulator.tik.footprints import SIDE
-from tbe_ops.emulator.tik.program import BLOCK, Form, Pattern, round_up
-from tbe_ops.emulator.tik.trap import Trap
+from tbe_ops.emulator.tbe.tik import checks, footprints
+from tbe_ops.emulator.tbe.tik.arithmetic import FLOATS, RANGES, UNDEFINED
+from tbe_ops.emulator.tbe.tik.footprints import SIDE
+from tbe_ops.emulator.tbe.tik.program import BLOCK, Form, Pattern, round_up
+from tbe_ops.emulator.tbe.tik.trap import Trap
 
 
 class Place(NamedTuple):

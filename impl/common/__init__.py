@@ -1,0 +1,1 @@
+"""What every operator shares: how it is declared, checked and offered to CANN."""

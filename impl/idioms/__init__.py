@@ -1,0 +1,1 @@
+"""Idioms that the TIK kernels share."""

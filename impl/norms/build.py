@@ -1,0 +1,72 @@
+"""From CANN's tensor descriptions to a kernel: classify, compute, schedule, build."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Sequence
+
+from tbe import dsl, tvm
+from tbe.common.utils import shape_util
+
+from ..common.checks import UNKNOWN, TensorInfo
+from .layout import Layout, layout_of, parameter_shape
+from .support import Operands, checked_x
+
+
+def build_norm(
+    compute: Callable[..., Any], operands: Operands, axes: Sequence[int], epsilon: float, kernel_name: str
+) -> None:
+    """Build one binary with a kernel for each way in which CANN may merge and tile the shape."""
+    x = checked_x(operands, axes, epsilon)
+    layout = layout_of(x, axes)
+    inputs = {**operands.inputs, **operands.given_parameters}  # an absent input is no kernel argument
+
+    schedules, tensor_lists = [], []
+    for case_inputs, merged_layout in _classify(operands, x, layout):
+        with dsl.compute():
+            shapes = shape_util.variable_shape(case_inputs, op_mode="norm")
+            placeholders = {
+                name: tvm.placeholder(shape, dtype=tensor["dtype"], name=name)
+                for (name, tensor), shape in zip(inputs.items(), shapes)
+            }
+            results = compute(
+                *(placeholders.get(name) for name in [*operands.inputs, *operands.parameters]),
+                *({**tensor, "merged_layout": merged_layout} for tensor in operands.outputs.values()),
+                axes,
+                epsilon,
+                kernel_name,
+            )
+            outputs = results if isinstance(results, list) else [results]
+            tensor_lists.append([*placeholders.values(), *outputs])
+        with tvm.target.cce():
+            schedules.append(dsl.auto_schedule(outputs))
+    dsl.build(schedules, {"name": kernel_name, "tensor_list": tensor_lists})
+
+
+def _classify(operands: Operands, x: TensorInfo, layout: Layout) -> list[tuple[list[TensorInfo], Layout]]:
+    """CANN's cases: the inputs with neighbouring axes merged, and the layout renumbered to match."""
+    inputs = [_reshaped(tensor, x["shape"]) for tensor in operands.inputs.values()]
+    view = parameter_shape(x["shape"], layout)
+    parameters = [_reshaped(tensor, view) for tensor in operands.given_parameters.values()]
+
+    options: dict[str, Any] = {}
+    if parameters:
+        # Given the broadcast axes, tiling does not look for them in gamma's shape, so gamma can be viewed freely.
+        indices = list(range(len(inputs), len(inputs) + len(parameters)))
+        broadcast_axes = [axis for axis in range(len(view)) if axis not in layout.reduce_axes]
+        options["input_shape_type"] = [0] * len(inputs) + [1] * len(parameters)
+        options["same_input_shape_group"] = [indices]
+        options["compile_broadcast_axes"] = dict.fromkeys(indices, broadcast_axes)
+    if layout.paddings:
+        options["disable_fuse_axes"] = layout.padded_axes
+
+    cases = dsl.classify([*inputs, *parameters, list(layout.reduce_axes)], "norm", options)
+    # classify has replaced disable_fuse_axes with one renumbered list per case.
+    padded_axes = options.get("disable_fuse_axes", [[]] * len(cases))
+    return [(case[:-1], layout.after_merging(case[-1], padded)) for case, padded in zip(cases, padded_axes)]
+
+
+def _reshaped(tensor: TensorInfo, shape: Sequence[int]) -> TensorInfo:
+    """`tensor` with the storage `shape`. An unknown dimension keeps its range, from which CANN prunes kernels."""
+    given = tensor.get("range") or [(1, None)] * len(shape)
+    ranges = [given[axis] if length == UNKNOWN else (length, length) for axis, length in enumerate(shape)]
+    return {**tensor, "shape": list(shape), "range": ranges}

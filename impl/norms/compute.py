@@ -1,0 +1,125 @@
+"""The arithmetic of the norms. Everything between the inputs and the rounding of a result is float32."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Sequence
+
+from tbe import dsl, tvm
+from tbe.common.utils import shape_util
+
+from ..common.checks import UNKNOWN
+from .layout import LANES, Layout, Padding, block_count
+
+Tensor = Any  # tvm.Tensor
+
+
+def layer_norm(x: Tensor, gamma: Tensor | None, beta: Tensor | None, layout: Layout, epsilon: float) -> Tensor:
+    """y = (x - mean) / sqrt(variance + epsilon) * gamma + beta"""
+    values = _zero_padding(_widen(x), layout.row_paddings)
+    return _scale(_centre(values, layout), gamma, beta, layout, epsilon, x.dtype)
+
+
+def rms_norm(x: Tensor, gamma: Tensor | None, layout: Layout, epsilon: float) -> Tensor:
+    """y = x / sqrt(mean(x * x) + epsilon) * gamma"""
+    values = _zero_padding(_widen(x), layout.row_paddings)
+    return _scale(values, gamma, None, layout, epsilon, x.dtype)
+
+
+def add_layer_norm(
+    x: Tensor, residual: Tensor, gamma: Tensor | None, beta: Tensor | None, layout: Layout, epsilon: float
+) -> list[Tensor]:
+    """LayerNorm of the unrounded x + residual, and that sum."""
+    total = _add(x, residual, layout)
+    return [_scale(_centre(total, layout), gamma, beta, layout, epsilon, x.dtype), _sum_output(total, x.dtype)]
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, gamma: Tensor | None, layout: Layout, epsilon: float) -> list[Tensor]:
+    """RMSNorm of the unrounded x + residual, and that sum."""
+    total = _add(x, residual, layout)
+    return [_scale(total, gamma, None, layout, epsilon, x.dtype), _sum_output(total, x.dtype)]
+
+
+def _add(x: Tensor, residual: Tensor, layout: Layout) -> Tensor:
+    return _zero_padding(dsl.vadd(_widen(x), _widen(residual)), layout.paddings)
+
+
+def _sum_output(total: Tensor, dtype: str) -> Tensor:
+    """A node of its own, since CANN's schedule for long rows fails on an output that also feeds a reduction."""
+    return dsl.vmuls(total, tvm.const(1, "float32")) if dtype == "float32" else _round(total, dtype)
+
+
+def _centre(values: Tensor, layout: Layout) -> Tensor:
+    """Subtract each row's mean. The rows' padding is zero before and after."""
+    # A float32 sum misses a large mean on a wide row, and the second pass takes off what the first left.
+    # Adding the two means first would round that correction away.
+    for _ in range(2):
+        mean = _broadcast(_row_mean(values, layout), values.shape)
+        values = _zero_padding(dsl.vsub(values, mean), layout.row_paddings)
+    return values
+
+
+def _scale(
+    values: Tensor, gamma: Tensor | None, beta: Tensor | None, layout: Layout, epsilon: float, dtype: str
+) -> Tensor:
+    """Divide each row by its root mean square, apply gamma and beta, and round to `dtype`."""
+    rms = dsl.vsqrt(dsl.vadds(_row_mean(dsl.vmul(values, values), layout), epsilon))
+    # vrsqrt and vrec are approximations; one true division per row costs next to nothing.
+    inverse_rms = dsl.vdiv(dsl.broadcast(tvm.const(1, "float32"), rms.shape), rms)
+    y = dsl.vmul(values, _broadcast(inverse_rms, values.shape))
+    if gamma is not None:
+        y = dsl.vmul(y, _broadcast(_widen(gamma), values.shape))
+    if beta is not None:
+        y = dsl.vadd(y, _broadcast(_widen(beta), values.shape))
+    return _round(_zero_padding(y, layout.paddings), dtype)  # in this order: set_value has no bfloat16
+
+
+def _row_mean(values: Tensor, layout: Layout) -> Tensor:
+    """The mean of each row's real elements, given that its padding is zero."""
+    axes = list(layout.reduce_axes)
+    if layout.row_length != UNKNOWN:
+        return dsl.vmuls(dsl.reduce_sum(values, axes, keepdims=True), tvm.const(1 / layout.row_length, "float32"))
+    mean = dsl.reduce_mean(values, axes, keepdims=True)
+    if not layout.row_paddings:
+        return mean
+    # reduce_mean has counted the padding.
+    stored_per_real = math.prod(block_count(length) * LANES / length for _, _, length in layout.row_paddings)
+    return dsl.vmuls(mean, tvm.const(stored_per_real, "float32"))
+
+
+def _zero_padding(values: Tensor, paddings: Sequence[Padding]) -> Tensor:
+    """Overwrite the padding, which may hold NaN. CANN does this in place, so never read `values` afterwards."""
+    for padding in paddings:
+        values = _zero_last_lanes(values, padding)
+    return values
+
+
+def _zero_last_lanes(values: Tensor, padding: Padding) -> Tensor:
+    last_block, real_lanes = divmod(padding.length, LANES)
+
+    def is_padding(*index: Any) -> Any:
+        return tvm.all(index[padding.block_axis] >= last_block, index[padding.lane_axis] >= real_lanes)
+
+    return dsl.set_value(values, is_padding, tvm.const(0, "float32"))
+
+
+def _broadcast(tensor: Tensor, shape: Sequence[Any]) -> Tensor:
+    source, target = shape_util.shape_to_list(tensor.shape), shape_util.shape_to_list(shape)
+    stretched = [_is_one(old) and not _is_one(new) for old, new in zip(source, target)]
+    # Filling the last axis and copying along an outer one are different instructions, so take them in turn.
+    if stretched[-1] and any(stretched[:-1]) and not stretched[-2]:
+        tensor = dsl.broadcast(tensor, [*source[:-1], target[-1]])
+    return dsl.broadcast(tensor, shape)
+
+
+def _is_one(length: Any) -> bool:
+    return isinstance(length, int) and length == 1
+
+
+def _widen(tensor: Tensor) -> Tensor:
+    return dsl.cast_to(tensor, "float32")
+
+
+def _round(values: Tensor, dtype: str) -> Tensor:
+    # cast_to leaves the rounding mode of bfloat16 open; round is to nearest, ties to even.
+    return dsl.round(values, dtype) if dtype == "bfloat16" else dsl.cast_to(values, dtype)

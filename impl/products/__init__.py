@@ -1,0 +1,1 @@
+"""The Cube product, and the activation in front of it."""

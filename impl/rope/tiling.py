@@ -1,0 +1,98 @@
+"""Every choice of size in FusedRope: how many heads UB holds, and the cores for each size of x."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tbe.common import platform
+
+from ..common.checks import require
+from ..idioms.program import FLOAT32_PER_BLOCK, ITEM_BYTES, HostTiling, merge_equal_rows, per_block, round_up
+
+MAX_HEAD_SIZE = 1024  # keeps every repeat stride within its 8 bits
+TILE_BUFFERS = 3  # one loading, one computing, one storing
+TRANSPOSED_LANES = 16
+
+_MAX_ROWS = 240  # a repeat count has 8 bits
+_MAX_TILE_VALUES = 15 * 1024  # likewise, for a transposition
+_TOKENS_OF_A_BSND_TILE = 16
+_UB_RESERVE = 12 * 1024  # for the flowtable, positions, ragged edges, and rounding the buffers up
+_VALUES_WORTH_A_CORE = 2048
+
+
+class Problem(NamedTuple):
+    """What a binary is built for. Sizes are -1 where unknown, except the last of x and of the tables."""
+
+    x_shape: tuple[int, ...]
+    table_shape: tuple[int, ...]
+    positions_shape: tuple[int, ...] | None
+    dtype: str
+    table_dtype: str
+    positions_dtype: str | None
+    mode: str
+    layout: str
+    rotated: int
+    is_dynamic: bool
+
+    @property
+    def head_size(self) -> int:
+        return self.x_shape[-1]
+
+    @property
+    def head_pitch(self) -> int:
+        return round_up(self.head_size, per_block(self.dtype))
+
+    @property
+    def table_pitch(self) -> int:
+        return round_up(self.table_shape[-1], per_block(self.table_dtype))
+
+    @property
+    def work_pitch(self) -> int:
+        """Of a head's rotated part in float32."""
+        return round_up(self.rotated, 2 * FLOAT32_PER_BLOCK)
+
+    @property
+    def shuffles(self) -> bool:
+        """Whether partners are closer than an instruction can address, since operands start at a block."""
+        return self.mode == "interleaved" or self.rotated // 2 % FLOAT32_PER_BLOCK != 0
+
+
+class Capacity(NamedTuple):
+    rows: int  # heads in a tile
+    tokens: int  # table rows
+
+
+def capacity(problem: Problem) -> Capacity:
+    work = problem.work_pitch * 4
+    per_row = TILE_BUFFERS * problem.head_pitch * ITEM_BYTES[problem.dtype] + work * (3 if problem.shuffles else 2)
+    per_token = 2 * (problem.table_pitch * ITEM_BYTES[problem.table_dtype] + work)
+    room = platform.get_soc_spec("UB_SIZE") - _UB_RESERVE
+    most = min(_MAX_ROWS, _MAX_TILE_VALUES // problem.work_pitch)
+    # Halves are shuffled in lanes of whole rows.
+    step = TRANSPOSED_LANES if problem.shuffles and problem.mode == "half" else 1
+    tokens = min(most, room // (per_row + per_token)) // step * step
+    require(tokens, f"rotary_dim {problem.rotated} is too large for this chip, unless it is a multiple of 16")
+    if problem.layout == "BNSD":
+        return Capacity(tokens, tokens)
+    tokens = min(tokens, _TOKENS_OF_A_BSND_TILE)  # here a token's heads share a table row
+    return Capacity(min(most, (room - tokens * per_token) // per_row) // step * step, tokens)
+
+
+def host_tiling(problem: Problem) -> HostTiling:
+    """The flowtable is [heads in all, S, N, table rows, positions, cores, heads in a tile]."""
+    sizes = [
+        [(0, 0), (0, 1), (0, 2)],
+        [(0, problem.layout.index("S"))],
+        [(0, problem.layout.index("N"))],
+        [(1, axis) for axis in range(len(problem.table_shape) - 1)],
+        [(3, axis) for axis in range(len(problem.positions_shape or ()))],
+    ]
+    # Without data_move_pad, heads that share a block must be written by one core.
+    shares_blocks = problem.head_size < per_block(problem.dtype) and not platform.api_check_support("tik.data_move_pad")
+    cores = 1 if shares_blocks else platform.get_soc_spec("CORE_NUM")
+    most = capacity(problem).rows
+    least = min(most, max(1, _VALUES_WORTH_A_CORE // problem.head_size))
+    # First more cores, then larger tiles, so long as every core has enough tiles to overlap.
+    table = [[used * least, used, least] for used in range(1, cores + 1)]
+    table += [[cores * 2 * TILE_BUFFERS * rows, cores, rows] for rows in range(least, most + 1)]
+    return HostTiling(sizes, merge_equal_rows(table))

@@ -1,0 +1,1 @@
+"""From a call to its result: on the CPU, or on a simulated chip."""

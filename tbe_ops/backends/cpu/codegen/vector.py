@@ -1,0 +1,94 @@
+"""Arithmetic on vectors of 16 floats that LLVM has no single instruction for."""
+
+import math
+from collections.abc import Sequence
+
+from tbe_ops.backends.cpu.codegen.builder import LANES, VECTOR, Builder, Expr, splat
+from tbe_ops.emulator.apache_tvm import tirx
+
+_BITS = f"uint32x{LANES}"
+
+
+def storage_dtype(dtype: str) -> str:
+    """bfloat16 is moved as bits, because few CPUs convert it."""
+    return "uint16" if dtype == "bfloat16" else dtype
+
+
+def widen(stored: Expr, dtype: str) -> Expr:
+    if dtype == "bfloat16":
+        return tirx.reinterpret(VECTOR, tirx.Cast(_BITS, stored) << splat(16, "uint32"))
+    return stored if dtype == "float32" else tirx.Cast(VECTOR, stored)
+
+
+def narrow(b: Builder, value: Expr, dtype: str) -> Expr:
+    """Round to nearest, ties to even, into the storage type."""
+    if dtype != "bfloat16":
+        return value if dtype == "float32" else tirx.Cast(f"{dtype}x{LANES}", value)
+    if b.isa.has_bfloat16:  # this flushes results under 1e-38 to zero
+        return b.call(f"uint16x{LANES}", "round_to_bfloat16", value)
+    bits = b.let(tirx.reinterpret(_BITS, value))
+    sixteen = splat(16, "uint32")
+    rounded = (bits + ((bits >> sixteen) & splat(1, "uint32")) + splat(0x7FFF, "uint32")) >> sixteen
+    # The carry would turn some NaNs into numbers.
+    return tirx.Cast(f"uint16x{LANES}", tirx.Select(tirx.EQ(value, value), rounded, splat(0x7FC0, "uint32")))
+
+
+def pair(low: Expr, high: Expr) -> Expr:
+    """Two vectors whose values are exact in bfloat16, in the two halves of each lane."""
+    low, high = tirx.reinterpret(_BITS, low), tirx.reinterpret(_BITS, high)
+    return tirx.reinterpret(VECTOR, (low >> splat(16, "uint32")) | high)
+
+
+def fma(a: Expr, b: Expr, c: Expr) -> Expr:
+    return tirx.call_llvm_pure_intrin(VECTOR, "llvm.fmuladd", a, b, c)
+
+
+def unary(name: str, value: Expr) -> Expr:
+    return tirx.call_llvm_pure_intrin(VECTOR, f"llvm.{name}", value)
+
+
+def maximum(a: Expr, b: Expr) -> Expr:
+    """One instruction on x86. A NaN in `a` comes through."""
+    return tirx.Select(tirx.LT(a, b), b, a)
+
+
+def minimum(a: Expr, b: Expr) -> Expr:
+    return tirx.Select(tirx.GT(a, b), b, a)
+
+
+def exp(b: Builder, x: Expr) -> Expr:
+    """e^x = 2^n · e^r with |r| ≤ ln(2)/2, within 2 ulp. Zero under 2^-126, and infinite from 2^127.5."""
+    x = b.let(minimum(b.let(maximum(x, splat(-88.0))), splat(89.0)))
+    # Adding 1.5 · 2^23 leaves the nearest integer in the low bits; 127 more makes it an exponent field.
+    rounder = splat(1.5 * 2**23 + 127)
+    biased = b.let(fma(x, splat(1 / math.log(2)), rounder))
+    n = b.let(biased - rounder)
+    ln2_high = 0.693359375  # has so few bits that n times it is exact
+    r = b.let(fma(n, splat(ln2_high - math.log(2)), fma(n, splat(-ln2_high), x)))
+    series = splat(1 / math.factorial(7))
+    for power in reversed(range(7)):
+        series = fma(series, r, splat(1 / math.factorial(power)))
+    return series * tirx.reinterpret(VECTOR, tirx.reinterpret(_BITS, biased) << splat(23, "uint32"))
+
+
+def shuffle(vectors: Sequence[Expr], lanes: Sequence[int]) -> Expr:
+    return tirx.Shuffle(list(vectors), [tirx.const(lane, "int32") for lane in lanes])
+
+
+def sum_lanes(b: Builder, value: Expr) -> Expr:
+    """The sum of all lanes, in every lane."""
+    for distance in (8, 4, 2, 1):
+        value = b.let(value + shuffle([value], [lane ^ distance for lane in range(LANES)]))
+    return value
+
+
+def transpose(b: Builder, rows: Sequence[Expr]) -> list[Expr]:
+    """Of a 16 × 16 block: each round swaps the off-diagonal squares of one size."""
+    rows = list(rows)
+    for size in (1, 2, 4, 8):
+        upper = [lane - size + LANES if lane & size else lane for lane in range(LANES)]
+        lower = [lane + LANES if lane & size else lane + size for lane in range(LANES)]
+        for top in (row for row in range(LANES) if not row & size):
+            pair = rows[top], rows[top + size]
+            rows[top], rows[top + size] = b.let(shuffle(pair, upper)), b.let(shuffle(pair, lower))
+    return rows

@@ -1,0 +1,125 @@
+"""Compiled kernels and the launcher that calls them, from memory, the disk cache or the compiler."""
+
+import ctypes
+import functools
+import importlib.util
+import os
+import platform
+import sysconfig
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+
+import numpy as np
+
+from tbe_ops.core.errors import ToolchainError
+from tbe_ops.core.kernel_spec import KernelSpec
+from tbe_ops.core.locations import IMPL, PACKAGE
+from tbe_ops.native import cache, host
+
+NATIVE = PACKAGE / "cpu" / "native"
+C_FLAGS = ("-pthread", "-fvisibility=hidden")  # the launcher and the bridge each keep their own runtime
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """The addresses of a kernel's two functions; native/runtime.h says what they do."""
+
+    plan: int
+    run: int
+
+
+_kernels: dict[KernelSpec, Kernel] = {}
+_compilations = 0
+_lock = threading.RLock()
+
+
+def compilation_count() -> int:
+    """How many kernels this process has compiled. Loading one from the cache does not count."""
+    return _compilations
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """One compilation at a time, counted."""
+    global _compilations
+    with _lock:
+        yield
+        _compilations += 1
+
+
+def kernel_for(spec: KernelSpec) -> Kernel:
+    if spec not in _kernels:
+        with _lock:
+            if spec not in _kernels:
+                _kernels[spec] = fetch_kernel(spec, load_kernel)
+    return _kernels[spec]
+
+
+def fetch_kernel(spec: KernelSpec, load: Callable[[Path], cache.Loaded]) -> cache.Loaded:
+    return cache.fetch(spec.stem, (spec, toolchain_key()), functools.partial(_compile, spec), load)
+
+
+def load_kernel(library: Path) -> Kernel:
+    loaded = ctypes.CDLL(str(library))  # ctypes never unloads a library, so the addresses stay valid
+    return Kernel(*(ctypes.cast(loaded[name], ctypes.c_void_p).value or 0 for name in ("plan", "run")))
+
+
+def launcher() -> ModuleType:
+    """The extension module in native/launcher.c, built on first use."""
+    with _lock:
+        return _launcher()
+
+
+@functools.cache
+def _launcher() -> ModuleType:
+    threads = host.thread_count()
+    key = (cache.source_digest(NATIVE), sysconfig.get_config_var("SOABI"), np.__version__, platform.libc_ver())
+    module = cache.fetch("launcher", key, _build_launcher, _import_launcher)
+    module.set_threads(threads)
+    return module
+
+
+def _build_launcher(library: Path) -> None:
+    headers = Path(sysconfig.get_path("include"))
+    if not (headers / "Python.h").is_file():
+        raise ToolchainError(f"Python.h is not in {headers}: install Python's headers (python3-dev or python3-devel)")
+    sources = sorted(NATIVE.glob("*.c"))
+    host.link_library([*sources, f"-I{headers}", f"-I{np.get_include()}", *C_FLAGS], library)
+
+
+def _import_launcher(library: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location("tbe_ops_launcher", library)
+    assert spec is not None
+    return importlib.util.module_from_spec(spec)
+
+
+def toolchain_key() -> tuple[str, ...]:
+    sources = cache.source_digest(IMPL, PACKAGE / "cpu", PACKAGE / "emulator")
+    return sources, host.instruction_set().name, _tvm_version()
+
+
+@functools.cache
+def _tvm_version() -> str:
+    from importlib.metadata import version  # slow to import
+
+    return version("apache-tvm")
+
+
+def _compile(spec: KernelSpec, library: Path) -> None:
+    from tbe_ops.backends.cpu.codegen.compiler import compile_kernel  # imports TVM
+
+    with compiling():
+        compile_kernel(spec, host.instruction_set(), library)
+
+
+def _renew_lock() -> None:
+    """A forked child does not have the thread that may have held it."""
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)

@@ -1,0 +1,121 @@
+"""Building an operator for a chip as CANN would: through `check_supported` and the entry function."""
+
+import functools
+import json
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tbe_ops.core.binding import Binding, Layout
+from tbe_ops.core.chips import Chip, find_chip
+from tbe_ops.core.errors import ArgumentError
+from tbe_ops.core.op_schema import OpSchema, load_schemas
+from tbe_ops.emulator import emulate, load_impl
+from tbe_ops.operators.registry import operators
+
+Descriptor = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Launchable:
+    program: Any  # a TIK program, or the kernel that the DSL built
+    flowtable: list[int] | None
+    tensor_bytes: list[int]  # of the inputs that are given, then of the outputs
+
+
+def build(
+    operator_name: str, layouts: Sequence[Layout | None], options: Mapping[str, Any], soc: str, *, dynamic: bool = True
+) -> Launchable:
+    """From a call of the public function. Without `dynamic`, the binary is for these very shapes."""
+    operator = operators()[operator_name]
+    layouts = [*layouts, *[None] * (len(operator.schema.inputs) - len(layouts))]
+    return build_bound(operator.schema, layouts, operator.bind(layouts, options), find_chip(soc), dynamic=dynamic)
+
+
+def build_bound(
+    schema: OpSchema, layouts: Sequence[Layout | None], binding: Binding, chip: Chip, *, dynamic: bool = True
+) -> Launchable:
+    arguments = cann_arguments(schema, layouts, binding, chip, dynamic=dynamic)
+    program = _build(schema.stem, chip.name, json.dumps(arguments), _tuning_state())
+    tiling = getattr(program, "compile_info", {}).get("tiling")
+    flowtable = None
+    if tiling:
+        with emulate(chip):
+            host_tiling = load_impl("idioms.program").HostTiling(tiling["sizes"], tiling["table"])
+        flowtable = host_tiling.flowtable([layout.storage_shape if layout else () for layout in layouts])
+    tensors = [layout for layout in (*layouts, *binding.outputs) if layout]
+    return Launchable(program, flowtable, [math.prod(t.storage_shape) * np.dtype(t.dtype).itemsize for t in tensors])
+
+
+def cann_arguments(
+    schema: OpSchema, layouts: Sequence[Layout | None], binding: Binding, chip: Chip, *, dynamic: bool
+) -> list[Any]:
+    """What CANN would pass to the entry function. If the operator refuses it, ArgumentError gives the reason."""
+    if schema.for_chip(chip.short_name) is None:
+        raise ArgumentError(f"{schema.op_type} has no kernel for {chip.name}")
+    open_axes = [*binding.open_axes, *[binding.open_axes[0]] * len(binding.outputs)]
+    attributes = [binding.attributes[attribute.name] for attribute in schema.attributes]
+    reasons = []
+    for inputs in filter(None, (layouts, binding.alternative_inputs)):
+        tensors = zip((*inputs, *binding.outputs), open_axes, strict=True)
+        arguments: list[Any] = [layout and describe(layout, axes if dynamic else ()) for layout, axes in tensors]
+        arguments += [list(value) if isinstance(value, tuple) else value for value in attributes]
+        with emulate(chip):
+            _select_cores(schema, chip)
+            is_supported, reason = load_impl(schema.stem).check_supported(*arguments)
+        if is_supported:
+            return arguments
+        reasons.append(reason)
+    raise ArgumentError(f"on {chip.name}, {reasons[0]}")
+
+
+def describe(layout: Layout, open_axes: Sequence[int] = ()) -> Descriptor:
+    """CANN's dict for a tensor, with -1 for the sizes that depend on `open_axes`."""
+    grown = tuple(size + 16 * (axis in open_axes) for axis, size in enumerate(layout.shape))
+    stored = zip(
+        layout.storage_shape, Layout(layout.dtype, grown, layout.format, layout.ori_format).storage_shape, strict=True
+    )
+    shape = [size if size == other else -1 for size, other in stored]
+    return {
+        "shape": shape,
+        "ori_shape": [-1 if axis in open_axes else size for axis, size in enumerate(layout.shape)],
+        "range": [(1, None) if size == -1 else (size, size) for size in shape],
+        "format": layout.format,
+        "ori_format": layout.ori_format,
+        "dtype": layout.dtype,
+    }
+
+
+@functools.lru_cache(64)
+def _build(stem: str, soc: str, arguments_json: str, tuning_state: object) -> Any:
+    arguments = json.loads(arguments_json)
+    is_dynamic = any(isinstance(argument, dict) and -1 in argument["shape"] for argument in arguments)
+    with emulate(soc) as emulation:
+        from tbe.common.context.op_context import OpContext
+
+        _select_cores(load_schemas()[stem], emulation.chip)
+        with OpContext("dynamic" if is_dynamic else "static"):
+            try:
+                getattr(load_impl(stem), stem)(*arguments, stem)
+            except load_impl("common.checks").UnsupportedError as error:
+                raise ArgumentError(f"on {soc}, {error}") from None
+    return emulation.kernels[stem]
+
+
+def _select_cores(schema: OpSchema, chip: Chip) -> None:
+    """On a split chip, CANN compiles an operator that does not ask for the Cube for the Vector cores."""
+    from tbe.common import platform
+
+    on_chip = schema.for_chip(chip.short_name)
+    if chip.cube_vector_split and on_chip and "AiCore" not in on_chip.core_types:
+        platform.set_current_compile_soc_info(chip.name, "VectorCore")
+
+
+def _tuning_state() -> object:
+    """A binary depends on the tuning file too."""
+    path = os.environ.get("TBE_OPS_TUNING", "")
+    return path, os.path.exists(path) and os.stat(path).st_mtime_ns

@@ -1,0 +1,1 @@
+"""What every other part builds on: errors, formats, chips, declarations and the binding of a call."""

@@ -1,5 +1,0 @@
-"""`tbe.common.context`."""
-
-from tbe_ops.emulator.common.op_context import get_context
-
-__all__ = ["get_context"]

@@ -1,0 +1,72 @@
+"""What one instruction costs on its own: its pipe, its cycles, and the GM packets that it touches."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from tbe_ops.core.chips import Chip
+from tbe_ops.emulator.aicore.stream import Form
+from tbe_ops.emulator.cycles import constants
+from tbe_ops.emulator.cycles.constants import PACKET_BYTES
+from tbe_ops.emulator.tbe.tik.program import Pattern
+
+FRACTAL = 16
+CUBE_MEMORIES = frozenset(("L1", "L0A", "L0B", "L0C"))
+
+
+class Cost(NamedTuple):
+    pipe: str  # on split cores with its side, as in "cube MTE2"
+    cycles: float  # 0 for a copy to or from GM, whose time depends on where its packets are
+    route: str | None = None  # for a copy, as in "GM>UB"
+    size: int = 0  # bytes copied
+    gm_operand: int | None = None
+    gm_path: constants.Path | None = None
+
+
+def is_cube_side(form: Form) -> bool:
+    return any(operand.buffer.scope in CUBE_MEMORIES for operand in form.call.operands)
+
+
+def cost(form: Form, chip: Chip) -> Cost:
+    call, fields = form.call, form.fields
+    pipe: str = call.pipe
+    if chip.cube_vector_split:
+        pipe = f"{'cube' if is_cube_side(form) else 'vector'} {pipe}"
+    if call.pipe == "S":
+        return Cost(pipe, 1)
+    if call.pipe == "M":
+        products = math.prod(math.ceil(fields[f"matrix_{axis}"] / FRACTAL) for axis in "mkn")
+        return Cost(pipe, constants.MMAD_START_CYCLES + products)
+    if call.pipe == "V" and "repeat_times" in fields:
+        is_wide = any(operand.dtype.endswith("32") for operand in call.operands)
+        per_repeat = constants.REPEAT_CYCLES.get(call.name, (1, 1))[is_wide]
+        return Cost(pipe, constants.VECTOR_START_CYCLES + per_repeat * fields["repeat_times"])
+
+    target, source = (operand.buffer.scope for operand in call.operands[:2])
+    path = constants.paths(chip)["ND" if call.name == "data_move_multi_nd2nz" else source, target]
+    route = f"{source}>{target}"
+    if "GM" in (source, target):
+        gm_operand = int(source == "GM")
+        return Cost(pipe, 0, route, form.patterns[gm_operand].size, gm_operand, path)
+    size = max(pattern.size for pattern in form.patterns[:2])
+    return Cost(pipe, path.start + size / path.rate, route, size)
+
+
+class Packets(NamedTuple):
+    distinct: np.ndarray  # counted from the packet that holds the operand's address
+    requests: int  # a packet counts once for each burst that touches it
+
+
+def packets(pattern: Pattern, misalignment: int) -> Packets:
+    """Bursts that follow one another without a gap count as one."""
+    run, starts = pattern.run, np.array([pattern.start + misalignment])
+    for count, stride in reversed(pattern.steps):
+        if stride == run and starts.size == 1:
+            run *= count
+        else:
+            starts = np.add.outer(np.arange(count) * stride, starts).ravel()
+    first, last = starts // PACKET_BYTES, (starts + run - 1) // PACKET_BYTES
+    spread = first[:, None] + np.arange((last - first).max(initial=0) + 1)
+    touched = spread[spread <= last[:, None]]
+    return Packets(np.unique(touched), touched.size)

@@ -1,0 +1,1 @@
+"""A stand-in for CANN's `tbe` package. It may refuse what CANN accepts, never the reverse."""

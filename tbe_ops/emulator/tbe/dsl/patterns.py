@@ -1,0 +1,95 @@
+"""The graphs that CANN's unified scheduler takes.
+
+CANN trusts a declared pattern and fails later, or miscompiles. Here the pattern's rules are always checked.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from tbe_ops.emulator.apache_tvm import te
+from tbe_ops.emulator.tbe.graph import (
+    BROADCAST,
+    CAST,
+    ELEWISE,
+    HAND_WRITTEN,
+    PLACEHOLDER,
+    REDUCE,
+    SET_VALUE,
+    describe_shape,
+    kind_of,
+    same_shape,
+    walk,
+)
+from tbe_ops.emulator.tbe.refusal import UNSUPPORTED, not_emulated, refusal
+
+NORM = "Norm"
+
+# The least and the greatest number of nodes of each kind, beside placeholders, element-wise calls and casts.
+_ANY = float("inf")
+_PATTERNS: dict[str, dict[str, tuple[int, float]]] = {
+    "ElemWise": {},
+    "Broadcast": {BROADCAST: (1, _ANY)},
+    "CommReduce": {REDUCE: (1, 1)},
+    NORM: {REDUCE: (1, _ANY), BROADCAST: (0, _ANY), SET_VALUE: (0, _ANY)},
+}
+
+
+def match_pattern(outputs: Sequence[te.Tensor], declared: str | None) -> str:
+    """The pattern of the graph, which must be the declared one if there is one."""
+    tensors = walk(outputs)
+    for tensor in tensors:
+        if kind_of(tensor) == HAND_WRITTEN:
+            raise refusal(f"auto_schedule has no schedule for the hand-written compute {tensor.op.name!r}", UNSUPPORTED)
+    if declared is not None and declared not in _PATTERNS:
+        raise not_emulated(f"the pattern {declared!r}")
+
+    counts = Counter(kind for kind in map(kind_of, tensors) if kind not in (PLACEHOLDER, ELEWISE, CAST))
+    candidates = [declared] if declared else list(_PATTERNS)
+    for pattern in candidates:
+        limits = _PATTERNS[pattern]
+        if counts.keys() <= limits.keys() and all(low <= counts[kind] <= high for kind, (low, high) in limits.items()):
+            if pattern == NORM:
+                _check_norm(outputs, tensors)
+            return pattern
+    nodes = ", ".join(f"{counts[kind]} {kind}" for kind in (REDUCE, BROADCAST, SET_VALUE))
+    raise refusal(f"a graph with {nodes} nodes does not fit the pattern {' or '.join(candidates)}", UNSUPPORTED)
+
+
+def _check_norm(outputs: Sequence[te.Tensor], tensors: Sequence[te.Tensor]) -> None:
+    def broken(rule: str) -> RuntimeError:
+        shapes = f"{describe_shape(full)} to {describe_shape(reduced)}"
+        return refusal(f"in a Norm graph that reduces {shapes}, {rule}", UNSUPPORTED)
+
+    reductions = [tensor for tensor in tensors if kind_of(tensor) == REDUCE]
+    full, reduced = reductions[0].op.input_tensors[0].shape, reductions[0].shape
+    readers = Counter(source for tensor in tensors for source in tensor.op.input_tensors)
+
+    for tensor in reductions:
+        if not (same_shape(tensor.op.input_tensors[0].shape, full) and same_shape(tensor.shape, reduced)):
+            raise broken("every reduction must have those two shapes")
+    for tensor in outputs:
+        if not (same_shape(tensor.shape, full) or same_shape(tensor.shape, reduced)):
+            raise broken(f"every output must have one of those shapes, not {describe_shape(tensor.shape)}")
+    if not any(same_shape(tensor.shape, full) and not readers[tensor] for tensor in outputs):
+        raise broken("one output of the full shape must be read by nothing else")
+    broadcasts = [tensor for tensor in tensors if kind_of(tensor) == BROADCAST]
+    # Over axes of length 1, `broadcast` adds no node. CANN's own norms have such a case.
+    if not broadcasts and not same_shape(full, reduced):
+        raise broken("there must be a broadcast")
+    if broadcasts and not same_shape(broadcasts[0].shape, full):
+        raise broken("the first broadcast met on the way back from the outputs must reach the full shape")
+
+    for tensor in tensors:
+        if kind_of(tensor) == SET_VALUE:
+            operand = tensor.op.input_tensors[-1]  # the body reads the condition, the value, then the operand
+            if readers[operand] > 1 or operand in outputs:
+                raise refusal(
+                    f"set_value overwrites its operand (from {operand.op.name!r}) in place, but the graph has another "
+                    "use for it; use the result of set_value there, or mask a copy made with vadds(x, 0)",
+                    UNSUPPORTED,
+                )
+
+    # CANN fails on this only in its schedule for long rows (norm_schedule.py), which every open shape includes.
+    before_reductions = set(walk([tensor.op.input_tensors[0] for tensor in reductions]))
+    if any(same_shape(tensor.shape, full) and tensor in before_reductions for tensor in outputs):
+        raise broken("no output of the full shape may feed a reduction; return a copy made with vmuls(x, 1)")

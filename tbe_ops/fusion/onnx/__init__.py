@@ -1,0 +1,98 @@
+"""Fusion of ONNX models."""
+
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+from onnxscript import ir
+
+from tbe_ops.core.errors import ArgumentError
+from tbe_ops.core.op_schema import load_schemas
+from tbe_ops.fusion.onnx import shapes, storage
+from tbe_ops.fusion.onnx.functions import add_functions
+from tbe_ops.fusion.onnx.fusion import DOMAIN, known_sizes
+from tbe_ops.fusion.onnx.rewriting import rewrite
+from tbe_ops.fusion.onnx.values import dtype, operands, sizes
+from tbe_ops.fusion.report import TOLERANCES, AlreadyFusedError, NearMiss, Report
+from tbe_ops.fusion.support import UNKNOWN, FusedNode, Operand
+
+_NEWEST_FOR_ATC = 18  # where CANN's published parsers for standard operators stop
+
+
+def fuse_model(path: Path, output: Path, *, target: str, soc: str | None, verify: bool) -> Report:
+    model = _read(path)
+    near_misses = rewrite(model, soc)
+    nodes = [node for node in model.graph.all_nodes() if node.domain == DOMAIN]
+    report = _describe(model, nodes, near_misses)
+    if target == "atc":
+        report.warnings += _prepare_for_atc(model, nodes)
+    else:
+        add_functions(model, nodes)
+    dtypes = [node.meta["operands"][0].dtype for node in nodes]
+    with suppress(storage.DiscardedError), storage.saving(model, path, output) as draft:
+        if verify:
+            from tbe_ops.fusion.onnx import verification
+
+            report.verification = verification.verify(path, draft, max(TOLERANCES[d] for d in ("float32", *dtypes)))
+            if not report.verification.passed:
+                raise storage.DiscardedError
+    return report
+
+
+def _describe(model: ir.Model, nodes: list[ir.Node], near_misses: list[NearMiss]) -> Report:
+    report = Report("onnx", dict(sorted(Counter(node.op_type for node in nodes).items())), near_misses)
+    for value in model.graph.inputs:
+        if not value.is_initializer():
+            shape = value.shape
+            known = None if shape is None else tuple(max(s, UNKNOWN) if isinstance(s, int) else UNKNOWN for s in shape)
+            report.inputs[str(value.name)] = known
+    return report
+
+
+def _read(path: Path) -> ir.Model:
+    """With its local functions inlined, since patterns cross them and ATC cannot read them."""
+    try:
+        model = storage.load(path)
+        if model.functions:
+            ir.passes.common.InlinePass()(model)
+        model.graph.sort()
+        shapes.infer(model)
+    except (ArgumentError, MemoryError):
+        raise
+    except Exception as error:  # protobuf, onnx and its IR each have their own
+        raise ArgumentError(f"{path} is damaged or is not an ONNX model: {error.__cause__ or error}") from None
+    our_types = {schema.op_type for schema in load_schemas().values()}
+    if any(node.domain == DOMAIN for node in model.graph.all_nodes()):
+        raise ArgumentError(f"{path} has nodes from {DOMAIN} without their functions; give the original model")
+    if ours := [node for node in model.graph.all_nodes() if not node.domain and node.op_type in our_types]:
+        report = _describe(model, ours, [])
+        report.warnings += _prepare_for_atc(model, ours)
+        raise AlreadyFusedError(path, report, [_as_fused_node(node) for node in ours])
+    return model
+
+
+def _as_fused_node(node: ir.Node) -> FusedNode:
+    inputs = [
+        Operand(name, known_sizes(sizes(value))) if value is not None and (name := dtype(value)) else None
+        for value in operands(node)
+    ]
+    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+    return FusedNode(node.name or str(node.outputs[0].name), node.op_type, inputs, attributes)
+
+
+def _prepare_for_atc(model: ir.Model, nodes: list[ir.Node]) -> list[str]:
+    """ATC refuses standard nodes in a model that imports a second domain. Returns the warnings."""
+    for node in nodes:
+        node.domain = ""
+    others = sorted({node.domain for node in model.graph.all_nodes()} - {""})
+    for domain in set(model.opset_imports) - {"", *others}:
+        del model.opset_imports[domain]
+    warnings = []
+    if others:
+        warnings.append(f"the model has nodes from {', '.join(others)}; ATC refuses a second opset domain (E16005)")
+    if (opset := model.opset_imports[""]) > _NEWEST_FOR_ATC:
+        warnings.append(
+            f"the model has opset {opset}, but ATC's standard parsers are known only up to {_NEWEST_FOR_ATC}; "
+            "if it stops with E19010, export the model with opset 17"
+        )
+    return warnings

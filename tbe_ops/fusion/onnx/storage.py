@@ -1,0 +1,179 @@
+"""Reading and writing ONNX files, without ever holding the weights more than twice."""
+
+import filecmp
+import hashlib
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import onnx
+from onnxscript import ir
+
+from tbe_ops.core.errors import ArgumentError
+from tbe_ops.core.files import replacing
+
+OPSETS = range(11, 24)  # those for which the vendor package registers a parser
+
+_CHUNK = 1 << 24
+_PAGE = 4096  # ONNX recommends aligned offsets, so that runtimes can map the data
+
+
+def load(path: Path) -> ir.Model:
+    """External data is checked but stays on disk. A damaged model raises ValueError or protobuf's DecodeError."""
+    proto = onnx.ModelProto.FromString(path.read_bytes())
+    for imported in proto.opset_import:
+        if imported.domain == "ai.onnx":
+            imported.domain = ""
+    opset = next((imported.version for imported in proto.opset_import if imported.domain == ""), None)
+    if opset is None or not proto.graph.output:
+        raise ValueError("it has no outputs or no standard opset")
+    if opset not in OPSETS:
+        raise ArgumentError(f"{path} has opset {opset}; export it with one from {OPSETS[0]} to {OPSETS[-1]}")
+    if proto.graph.sparse_initializer or proto.training_info:
+        raise ArgumentError(f"{path} has sparse initializers or training information, which fusing would lose")
+    for tensor in _tensors(proto):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            _extent(tensor, path)
+        elif tensor.HasField("raw_data") and len(tensor.raw_data) != _byte_count(tensor):
+            raise ValueError(f"the data of tensor {tensor.name!r} does not fit its shape")
+    model = ir.serde.deserialize_model(proto)
+    ir.external_data.set_base_dir(model.graph, path.absolute().parent)
+    for value in (*model.graph.outputs, *(value for node in model.graph.all_nodes() for value in node.inputs)):
+        if value is not None and not (value.producer() or value.is_graph_input() or value.is_initializer()):
+            raise ValueError(f"nothing computes {value.name!r}")
+    return model
+
+
+class DiscardedError(Exception):
+    """Raise it inside `saving` to keep the earlier output."""
+
+
+@contextmanager
+def saving(model: ir.Model, original: Path, output: Path) -> Iterator[Path]:
+    """Yield a complete draft, which becomes `output` if the block succeeds. This takes the weights out of `model`."""
+    weights = []
+    for name, value in list(model.graph.initializers.items()):
+        if isinstance(value.const_value, ir.serde.TensorProtoTensor):
+            value.const_value.name = name
+            weights.append(value.const_value.raw)
+            del model.graph.initializers[name]
+    try:
+        proto = ir.serde.serialize_model(model)
+    except ir.serde.SerdeError as error:  # protobuf reads names that are not UTF-8, and refuses to write them
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise ArgumentError(f"{original} is damaged: {cause}") from error
+    new_data = _copy_external_data(proto, original, output)
+    try:
+        with replacing(output) as draft:
+            _write(proto, weights, draft)
+            yield draft
+    except BaseException:
+        if new_data:
+            new_data.unlink()
+        raise
+
+
+def _write(proto: Any, weights: list[Any], path: Path) -> None:
+    """One weight at a time: serialising the whole model would copy them all twice more."""
+    graph = proto.graph.SerializeToString()
+    proto.ClearField("graph")
+    prefixes = [_weight_prefix(weight) for weight in weights]
+    length = len(graph) + sum(map(len, prefixes)) + sum(len(weight.raw_data) for weight in weights)
+    with path.open("wb") as file:
+        file.writelines([proto.SerializeToString(), _field_header(onnx.ModelProto.GRAPH_FIELD_NUMBER, length), graph])
+        for prefix, weight in zip(prefixes, weights, strict=True):
+            file.writelines([prefix, weight.raw_data])
+
+
+def _weight_prefix(weight: Any) -> bytes:
+    """An initializer's encoding, up to where its raw data starts."""
+    fields = {field.name: value for field, value in weight.ListFields()}
+    data = fields.pop("raw_data", b"")
+    rest = onnx.TensorProto(**fields).SerializeToString()
+    if weight.HasField("raw_data"):
+        rest += _field_header(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, len(data))
+    return _field_header(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, len(rest) + len(data)) + rest
+
+
+def _field_header(number: int, length: int) -> bytes:
+    """Protobuf's tag and varint length for a nested message."""
+    header = [number << 3 | 2]
+    while length > 0x7F:
+        header.append(length & 0x7F | 0x80)
+        length >>= 7
+    return bytes([*header, length])
+
+
+def _copy_external_data(proto: Any, original: Path, output: Path) -> Path | None:
+    """Point the model at one data file beside `output`, and return that if it is new. No file is overwritten."""
+    tensors = [tensor for tensor in _tensors(proto) if tensor.data_location == onnx.TensorProto.EXTERNAL]
+    if not tensors:
+        return None
+    draft = output.with_name(f".{os.urandom(6).hex()}.data")
+    digest, extents = hashlib.sha256(), []
+    try:
+        with draft.open("wb") as copy:
+            for tensor in tensors:
+                path, offset, length = _extent(tensor, original)
+                if path == output.resolve():
+                    raise ArgumentError(f"{output} holds the weights of {original}; name another output")
+                copy.write(bytes(-copy.tell() % _PAGE))
+                extents.append((copy.tell(), length))
+                with path.open("rb") as file:
+                    file.seek(offset)
+                    for done in range(0, length, _CHUNK):
+                        chunk = file.read(min(_CHUNK, length - done))
+                        digest.update(chunk)
+                        copy.write(chunk)
+            copy.flush()
+            os.fsync(copy.fileno())
+        for suffix in ("data", f"{digest.hexdigest()[:12]}.data", draft.name[1:]):
+            data = output.with_name(f"{output.name}.{suffix}")
+            if is_new := not os.path.lexists(data):
+                draft.replace(data)
+            if is_new or (data.is_file() and not data.is_symlink() and filecmp.cmp(draft, data, shallow=False)):
+                break
+    finally:
+        draft.unlink(missing_ok=True)
+    for tensor, (offset, length) in zip(tensors, extents, strict=True):
+        del tensor.external_data[:]
+        for key, value in (("location", data.name), ("offset", offset), ("length", length)):
+            tensor.external_data.add(key=key, value=str(value))
+    return data if is_new else None
+
+
+def _extent(tensor: Any, model: Path) -> tuple[Path, int, int]:
+    """The file, offset and length of an external tensor."""
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location, folder = entries.get("location", ""), model.parent.resolve()
+    path = (folder / location).resolve()
+    if Path(location).is_absolute() or not path.is_relative_to(folder):
+        raise ArgumentError(
+            f"{model}: its external data {location!r} is outside the model's folder; "
+            "copy the model and its data, not links to them, into one folder"
+        )
+    if not path.is_file():
+        raise ArgumentError(f"{model}: its external data file {location!r} is missing")
+    offset, length = int(entries.get("offset", 0)), _byte_count(tensor)
+    if int(entries.get("length", length)) != length or not 0 <= offset <= path.stat().st_size - length:
+        raise ArgumentError(f"{model}: its external data file {location!r} does not hold all of {tensor.name!r}")
+    return path, offset, length
+
+
+def _byte_count(tensor: Any) -> int:
+    return (math.prod(tensor.dims) * ir.DataType(tensor.data_type).bitwidth + 7) // 8
+
+
+def _tensors(model: Any) -> Iterator[Any]:
+    pending = [model.graph, *model.functions]
+    while pending:
+        graph = pending.pop()
+        yield from getattr(graph, "initializer", ())
+        for attribute in (attribute for node in graph.node for attribute in node.attribute):
+            yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+            pending += [attribute.g] if attribute.HasField("g") else attribute.graphs

@@ -1,0 +1,44 @@
+"""Fusion of frozen TensorFlow GraphDefs."""
+
+from collections import Counter
+from pathlib import Path
+
+from tbe_ops.core.files import replacing
+from tbe_ops.fusion.report import TOLERANCES, Report
+from tbe_ops.fusion.tensorflow.graph_def import (
+    drop_idle_control_edges,
+    import_graph,
+    input_shapes,
+    read,
+    read_inputs,
+    sinks,
+)
+from tbe_ops.fusion.tensorflow.nodes import rewrite
+from tbe_ops.fusion.tensorflow.search import Search
+from tbe_ops.fusion.tensorflow.verify import compare_graphs
+
+
+def fuse_graph_def(model: Path, output: Path, *, target: str, soc: str | None, verify: bool) -> Report:
+    """`tbe_ops.fusion.fuse` for a GraphDef. ATC and TensorFlow read the same nodes, so `target` changes nothing."""
+    graph_def = read(model)
+    kept = sinks(graph_def)
+    drop_idle_control_edges(graph_def)
+    graph = import_graph(graph_def, model)
+    search = Search(graph, soc)
+    report = Report(
+        "tensorflow",
+        fused=dict(sorted(Counter(fusion.op_type for fusion in search.fusions).items())),
+        near_misses=search.near_misses,
+        inputs=input_shapes(read_inputs(graph)),
+    )
+    if graph_def.library.function:
+        report.warnings.append(f"the graph's {len(graph_def.library.function)} library functions were not searched")
+    rewrite(graph_def, search.fusions, kept)
+    if verify:
+        dtypes = ["float32", *(fusion.match.dtype.name for fusion in search.fusions)]
+        report.verification = compare_graphs(model, graph_def, max(TOLERANCES[dtype] for dtype in dtypes))
+        if not report.verification.passed:
+            return report
+    with replacing(output) as draft:
+        draft.write_bytes(graph_def.SerializeToString(deterministic=True))
+    return report

@@ -1,0 +1,119 @@
+"""Reading a frozen GraphDef, and the edits that do not depend on our operators."""
+
+from collections import Counter
+from collections.abc import Collection
+from pathlib import Path
+from typing import TypeAlias
+
+import tensorflow as tf
+from google.protobuf.message import DecodeError
+
+from tbe_ops.core.errors import ArgumentError
+from tbe_ops.core.op_schema import load_schemas
+from tbe_ops.fusion.report import AlreadyFusedError, Report
+from tbe_ops.fusion.support import UNKNOWN, FusedNode, Operand
+from tbe_ops.operators.registry import operator_of
+
+GraphDef: TypeAlias = tf.compat.v1.GraphDef
+NodeDef: TypeAlias = tf.compat.v1.NodeDef
+
+_VARIABLES = {"Variable", "VariableV2", "VarHandleOp", "ReadVariableOp"}
+_FREEZE = "freeze it with convert_variables_to_constants_v2 and save the result's GraphDef in binary form"
+
+
+def read(model: Path) -> GraphDef:
+    try:
+        graph_def = GraphDef.FromString(model.read_bytes())
+    except DecodeError as error:
+        raise ArgumentError(f"{model} is damaged, or is not a binary GraphDef; export it again") from error
+    if not graph_def.node:
+        raise ArgumentError(f"{model} holds no nodes; if it is a SavedModel, {_FREEZE}")
+    ours = {schema.op_type for schema in load_schemas().values()}
+    for node in graph_def.node:
+        is_handle = node.op == "Placeholder" and "dtype" in node.attr and node.attr["dtype"].type == tf.resource
+        if node.op in _VARIABLES or is_handle:
+            raise ArgumentError(f"{model} is not frozen, since {node.name} is a variable; {_FREEZE}")
+    if counts := Counter(sorted(node.op for node in graph_def.node if node.op in ours)):
+        # TensorFlow does not know our nodes here, so it gets only the inputs.
+        sources = {node_name(name) for node in graph_def.node for name in node.input}
+        placeholders = [node for node in graph_def.node if node.op == "Placeholder" and node.name in sources]
+        graph = import_graph(GraphDef(node=placeholders, versions=graph_def.versions), model)
+        inputs = input_shapes([op.outputs[0] for op in graph.get_operations()])
+        nodes = [_as_fused_node(node) for node in graph_def.node if node.op in ours]
+        raise AlreadyFusedError(model, Report("tensorflow", dict(counts), [], inputs=inputs), nodes)
+    return graph_def
+
+
+def _as_fused_node(node: NodeDef) -> FusedNode:
+    """A node states its inputs' dtypes, but not their shapes."""
+    required = [tensor for tensor in operator_of(node.op).schema.inputs if not tensor.optional]
+    types = [*(node.attr[f"T_{tensor.name}"].type for tensor in required), *node.attr["T_optional"].list.type]
+    return FusedNode(node.name, node.op, [Operand(tf.as_dtype(t).name, None) if t else None for t in types], {})
+
+
+def import_graph(graph_def: GraphDef, model: Path) -> tf.Graph:
+    """TensorFlow checks the graph and infers its static shapes. The operations come in topological order."""
+    with tf.Graph().as_default() as graph:
+        try:
+            tf.graph_util.import_graph_def(graph_def, name="")
+        except (ValueError, tf.errors.OpError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise ArgumentError(
+                f"{model}: TensorFlow cannot load it ({cause}); export it again, with standard operators"
+            ) from error
+    return graph
+
+
+def read_inputs(graph: tf.Graph) -> list[tf.Tensor]:
+    """The placeholders that something reads. Freezing a loop leaves others, which need no value."""
+    return [op.outputs[0] for op in graph.get_operations() if op.type == "Placeholder" and op.outputs[0].consumers()]
+
+
+def input_shapes(inputs: list[tf.Tensor]) -> dict[str, tuple[int, ...] | None]:
+    shapes = {tensor.op.name: tensor.shape for tensor in inputs}
+    return {
+        name: None if shape.rank is None else tuple(UNKNOWN if size is None else size for size in shape)
+        for name, shape in shapes.items()
+    }
+
+
+def node_name(reference: str) -> str:
+    """From "name", "name:1" or "^name"."""
+    return reference.removeprefix("^").partition(":")[0]
+
+
+def sinks(graph_def: GraphDef) -> set[str]:
+    """A GraphDef does not name its outputs. They are the nodes whose value nothing reads."""
+    read_values = {node_name(name) for node in graph_def.node for name in node.input if not name.startswith("^")}
+    awaited = {node_name(name) for node in graph_def.node for name in node.input if name.startswith("^")}
+    unread = (node for node in graph_def.node if node.name not in read_values)
+    return {node.name for node in unread if not (node.op in ("NoOp", "Assert") and node.name in awaited)}
+
+
+def drop_idle_control_edges(graph_def: GraphDef) -> None:
+    """Freezing leaves edges that wait for the former variables. A constant need not be waited for."""
+    idle: set[str] = set()
+    waiting = [node for node in graph_def.node if node.op in ("Const", "Identity", "NoOp")]
+    while ready := {node.name for node in waiting if all(node_name(name) in idle for name in node.input)}:
+        idle |= ready
+        waiting = [node for node in waiting if node.name not in idle]
+    for node in graph_def.node:
+        node.input[:] = [name for name in node.input if not (name.startswith("^") and name[1:] in idle)]
+
+
+def drop_dead_nodes(graph_def: GraphDef, outputs: Collection[str]) -> None:
+    """Keep the outputs, what they need, and every input."""
+    nodes = {node.name: node for node in graph_def.node}
+    live: set[str] = set()
+    pending = [*outputs, *(node.name for node in graph_def.node if node.op == "Placeholder")]
+    while pending:
+        if (name := pending.pop()) not in live:
+            live.add(name)
+            pending.extend(map(node_name, nodes[name].input))
+    for index in reversed(range(len(graph_def.node))):
+        node = graph_def.node[index]
+        if node.name not in live:
+            del graph_def.node[index]
+        elif "_class" in node.attr:  # colocation names other nodes
+            groups = node.attr["_class"].list.s
+            groups[:] = [group for group in groups if group.decode().removeprefix("loc:@") in live]

@@ -1,0 +1,95 @@
+"""Writing fused nodes into a GraphDef. Each takes the name of the node whose value it gives, so readers stay as is."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from tbe_ops.fusion.tensorflow.graph_def import GraphDef, NodeDef, drop_dead_nodes
+from tbe_ops.fusion.tensorflow.rules import Fusion
+from tbe_ops.operators.registry import operator_of
+
+AttrValue: TypeAlias = tf.compat.v1.AttrValue
+
+
+def rewrite(graph_def: GraphDef, fusions: Sequence[Fusion], outputs: Collection[str]) -> None:
+    nodes = {node.name: node for node in graph_def.node}
+    for fusion in map(_with_stated_width, fusions):
+        fused = nodes[fusion.outputs[0].op.name]
+        inner = {op.name for op in fusion.match.inner}
+        awaited = {awaited.name for op in fusion.match.inner + fusion.match.copies for awaited in op.control_inputs}
+        controls = [f"^{name}" for name in sorted(awaited - inner)]
+        inputs = [
+            _reference(value) if tf.is_tensor(value) else _add_constant(graph_def, nodes, fused, value, controls)
+            for value in fusion.inputs
+        ]
+        _overwrite(fused, fusion.op_type, inputs + controls, _attributes(fusion))
+        for index, tensor in enumerate(fusion.outputs[1:], 1):
+            _overwrite(nodes[tensor.op.name], "Identity", [f"{fused.name}:{index}"], {"T": _type(tensor)})
+        _move_shape_readers(fusion, nodes)
+    drop_dead_nodes(graph_def, outputs)
+
+
+def _with_stated_width(fusion: Fusion) -> Fusion:
+    """A norm needs its width when it is built. ATC loses x's at a Reshape to a partly open shape, but never gamma's."""
+    x: Any = fusion.inputs[0]
+    tensors = operator_of(fusion.op_type).schema.inputs[len(fusion.inputs) :]
+    if not tensors or tensors[0].name != "gamma" or x.shape.is_fully_defined() or x.op.type == "Placeholder":
+        return fusion
+    width = [x.shape[axis] for axis in fusion.attributes["axes"]]
+    return fusion if None in width else replace(fusion, inputs=(*fusion.inputs, np.ones(width, x.dtype.as_numpy_dtype)))
+
+
+def _reference(tensor: tf.Tensor) -> str:
+    return tensor.name.removesuffix(":0")
+
+
+def _type(value: Any) -> AttrValue:
+    return AttrValue(type=tf.as_dtype(value.dtype).as_datatype_enum)
+
+
+def _overwrite(node: NodeDef, op_type: str, inputs: list[str], attributes: dict[str, AttrValue]) -> None:
+    node.CopyFrom(NodeDef(name=node.name, op=op_type, device=node.device, input=inputs, attr=attributes))
+
+
+def _add_constant(
+    graph_def: GraphDef, nodes: dict[str, NodeDef], reader: NodeDef, value: Any, controls: list[str]
+) -> str:
+    """The control edges keep a constant inside its loop."""
+    name = f"{reader.name}/parameter"
+    while name in nodes:
+        name += "_"
+    attributes = {"dtype": _type(value), "value": AttrValue(tensor=tf.make_tensor_proto(value))}
+    nodes[name] = graph_def.node.add(name=name, op="Const", input=controls, attr=attributes)
+    return name
+
+
+def _attributes(fusion: Fusion) -> dict[str, AttrValue]:
+    """`T_<name>` for each required tensor, `T_optional` for the trailing list, and then op_info's attributes."""
+    schema = operator_of(fusion.op_type).schema
+    required = [tensor for tensor in schema.inputs if not tensor.optional]
+    typed = zip((*required, *schema.outputs), (*fusion.inputs[: len(required)], *fusion.outputs), strict=True)
+    attributes = {f"T_{tensor.name}": _type(value) for tensor, value in typed}
+    if len(required) < len(schema.inputs):
+        types = [_type(value).type for value in fusion.inputs[len(required) :]]
+        attributes["T_optional"] = AttrValue(list={"type": types})
+    for attribute in schema.attributes:
+        value = fusion.attributes[attribute.name]
+        if attribute.type == "listInt":
+            attributes[attribute.name] = AttrValue(list={"i": value})
+        else:
+            field = {"int": "i", "float": "f", "bool": "b", "str": "s"}[attribute.type]
+            attributes[attribute.name] = AttrValue(**{field: value.encode() if field == "s" else value})
+    return attributes
+
+
+def _move_shape_readers(fusion: Fusion, nodes: dict[str, NodeDef]) -> None:
+    """The search has made sure that every intermediate value whose shape is read has x's."""
+    x = fusion.match.tensors["x"]
+    for op in fusion.match.inner:
+        for reader in op.outputs[0].consumers():
+            if reader.type == "Shape" and op is not fusion.outputs[0].op:
+                nodes[reader.name].input[0] = _reference(x)
+                nodes[reader.name].attr["T"].CopyFrom(_type(x))

@@ -1,0 +1,1 @@
+"""The C compiler, the cache of what it builds, and the runtime that runs kernels on threads."""

@@ -1,0 +1,1 @@
+"""LayerNorm and RMSNorm, with and without a residual sum."""

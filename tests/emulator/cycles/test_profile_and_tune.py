@@ -1,0 +1,167 @@
+"""`tbe-ops profile` and `tbe-ops tune`. The times asserted here are modelled, so they do not depend on the machine."""
+
+import itertools
+import json
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+import tbe_ops as ops
+from tbe_ops.emulator.cycles import tuning_file
+
+SMALL = ("gelu_matmul", "--shape", "256,512,512", "--soc", "Ascend910B2")
+FLAGSHIP = ("gelu_matmul", "--shape", "32768,4096,4096")
+
+
+@pytest.fixture
+def report(cli):
+    def run(*arguments):
+        status, output, errors = cli(*arguments, "--json")
+        assert status == 0, errors
+        return json.loads(output)
+
+    return run
+
+
+def test_the_flagship_meets_its_targets_and_stays_below_the_ceiling(report):
+    found = report("profile", *FLAGSHIP, "--soc", "Ascend910B2")
+    assert 0.88 <= found["cube_utilisation"] < 1
+    assert 1.05 <= found["unfused_us"] / found["modelled_us"] <= 1.13
+    assert found["unfused_matmul_us"] < found["modelled_us"] < found["no_overlap_us"]
+    assert found["bottleneck"] == "cube M"
+
+
+@pytest.mark.parametrize("soc", ["Ascend310P3", "Ascend910A"])
+def test_unified_cores_keep_the_cube_busy(report, soc):
+    found = report("profile", "gelu_matmul", "--shape", "6144,4096,4096", "--soc", soc)
+    assert 0.7 <= found["cube_utilisation"] < 1
+    assert found["unfused_matmul_us"] < found["modelled_us"]
+    assert found["no_overlap_us"] is None
+
+
+def test_decoding_waits_for_the_weight(report):
+    found = report("profile", "gelu_matmul", "--shape", "1,4096,4096", "--soc", "Ascend910B2")
+    assert (found["bottleneck"], found["cores"]) == ("HBM", 24)
+    assert 2 * 4096**2 <= found["hbm_bytes"] < 1.2 * 2 * 4096**2
+
+
+@pytest.mark.parametrize("soc", ["Ascend910B2", "Ascend310P3"])
+def test_rope_runs_near_memory_bandwidth(report, soc):
+    assert 0.7 <= report("profile", "rope", "--shape", "1,2048,32,128", "--soc", soc)["bandwidth_utilisation"] < 1
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        ("--w-format", "FRACTAL_NZ"),
+        ("--transpose-w",),
+        ("--approximate", "none"),
+        ("--bias",),
+        ("--out-dtype", "float32"),
+    ],
+)
+def test_each_option_reaches_the_kernel(report, option):
+    plain = ("profile", "gelu_matmul", "--shape", "256,512,200", "--w-format", "ND")
+    assert report(*plain, *option)["utilisation"] != report(*plain)["utilisation"]
+
+
+@pytest.mark.parametrize(
+    "option",
+    [("--dtype", "float32"), ("--mode", "interleaved"), ("--layout", "BNSD"), ("--rotary-dim", 32), ("--positions",)],
+)
+def test_each_rope_option_reaches_the_kernel(report, option):
+    plain = ("profile", "rope", "--shape", "2,64,4,64")
+    assert report(*plain, *option)["utilisation"] != report(*plain)["utilisation"]
+
+
+@pytest.mark.parametrize("soc", ["Ascend910B4", "Ascend910A", "Ascend310P3"])
+@pytest.mark.parametrize("shape", ["1,1,1", "33,538,70"])
+def test_tiny_and_ragged_shapes(report, soc, shape):
+    found = report("profile", "gelu_matmul", "--shape", shape, "--soc", soc)
+    assert found["launch_us"] < found["modelled_us"]
+    assert all(0 <= share < 1 for share in found["utilisation"].values())
+
+
+def test_json_may_come_before_the_operator(cli, report):
+    assert json.loads(cli("profile", "--json", *SMALL)[1]) == report("profile", *SMALL)
+
+
+def test_a_shape_may_be_written_as_it_is_printed(report):
+    assert report("profile", "rope", "--shape", "1×8X2x 16")["shape"] == [1, 8, 2, 16]
+
+
+def test_the_timeline_and_the_trace(cli, report, tmp_path):
+    picture, trace = tmp_path / "t.svg", tmp_path / "t.json"
+    status, output, _ = cli("profile", *SMALL, "--timeline", picture, "--trace", trace)
+    assert status == 0 and "not measured on an NPU" in output
+    assert {"cube M", "vector V"} <= {element.text for element in ElementTree.parse(picture).iter()}
+
+    slices = [event for event in json.loads(trace.read_text())["traceEvents"] if event["ph"] == "X"]
+    assert {"mmad", "vexp", "fixpipe"} <= {event["name"] for event in slices}
+    for before, after in itertools.pairwise(sorted(slices, key=lambda event: event["tid"])):
+        assert before["tid"] != after["tid"] or before["ts"] + before["dur"] <= after["ts"] + 1e-9
+    found = report("profile", *SMALL)
+    end = max(event["ts"] + event["dur"] for event in slices)
+    assert end == pytest.approx(found["modelled_us"] - found["launch_us"], abs=0.001)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("profile", "layer_norm", "--shape", "8,8"), "no timing is claimed for layer_norm"),
+        (("profile", "softmax"), "choose gelu_matmul or rope"),
+        (("tune", "rope"), "cannot tune 'rope'; choose gelu_matmul"),
+        (("profile", "gelu_matmul", "--shape", "8,8"), "is not M,K,N"),
+        (("profile", "gelu_matmul", "--shape", "0,8,8"), "positive integer"),
+        (("profile", "gelu_matmul", "--shape", "99999999999,1,1"), "past the model's limit"),
+        (("profile", *SMALL[:3], "--soc", "Ascend310B1"), "not for Ascend310B"),
+        (("profile", *SMALL[:3], "--soc", "H100"), "not a known chip"),
+        (("profile", *SMALL, "--trace", "absent/t.json"), "no folder absent"),
+        (("profile", *SMALL, "--trace", "t", "--timeline", "./t"), "two outputs"),
+        (("profile", "rope", "--shape", "1,8,2,7"), "must be even"),
+        (("profile", "rope", "--shape", "1,8,2,8", "--dtype", "bfloat16", "--soc", "310P3"), "bfloat16"),
+    ],
+)
+def test_bad_input(cli, arguments, message):
+    status, _, errors = cli(*arguments)
+    assert status == 2 and message in errors
+
+
+def test_a_tuned_tiling_is_saved_beside_others_and_then_built(report, tmp_path, monkeypatch):
+    path = tmp_path / "tuning.json"
+    path.write_text(json.dumps({"version": 1, "tilings": {"another": {"panel_rows": 16}}}))
+    case = (*SMALL, "--w-format", "ND")
+    tuned = report("tune", *case, "-o", path)
+    assert tuned["modelled_us"] < tuned["default_us"] == report("profile", *case)["modelled_us"]
+    assert json.loads(path.read_text())["tilings"] == {"another": {"panel_rows": 16}, tuned["key"]: tuned["tiles"]}
+
+    monkeypatch.setenv("TBE_OPS_TUNING", str(path))
+    found = report("profile", *case)
+    assert (found["tiles"], found["modelled_us"]) == (tuned["tiles"], tuned["modelled_us"])
+    rng = np.random.default_rng(0)
+    x, w = (rng.standard_normal((rows, 512)).astype("float16") for rows in (40, 512))
+    simulated = ops.gelu_matmul(x, w, backend="sim", soc="Ascend910B2")
+    np.testing.assert_allclose(simulated, ops.gelu_matmul(x, w), rtol=2e-3, atol=2e-2)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_tuning_file_as_windows_saves_it(tmp_path, encoding):
+    path = tmp_path / "调优 1.json"
+    path.write_text('{"version": 1,\r\n"tilings": {"另一个": {}}}\r\n', encoding=encoding)
+    tuning_file.merge(path, "new", {})
+    assert list(json.loads(path.read_text("ascii"))["tilings"]) == ["另一个", "new"]
+
+
+def test_an_empty_tuning_file_holds_no_tilings(tmp_path):
+    (tmp_path / "made by mktemp").touch()
+    assert tuning_file.read(tmp_path / "made by mktemp")["tilings"] == {}
+
+
+@pytest.mark.parametrize("content", ["notes", "[]", '{"version": 2, "tilings": {}}'])
+def test_tune_leaves_another_kind_of_file_alone(cli, tmp_path, content):
+    path = tmp_path / "mine.json"
+    path.write_text(content)
+    status, _, errors = cli("tune", *SMALL, "-o", path)
+    assert (status, path.read_text()) == (2, content)
+    assert "not a tuning file" in errors
