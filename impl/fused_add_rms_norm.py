@@ -1,99 +1,45 @@
-"""FusedAddRmsNorm: a residual addition and the RMSNorm after it, in one kernel.
-
-    sum = x + residual
-    y = sum / sqrt(mean(sum * sum) + epsilon) * gamma
-
-y comes from the float32 sum, before that is rounded for output.
-"""
+"""FusedAddRmsNorm: a residual addition and the RMSNorm after it, in one kernel."""
 
 from __future__ import annotations
 
 from typing import Sequence
 
-from tbe.common.register import register_op_compute, register_operator
-from tbe.common.utils import para_check
-
-from .common.checks import TensorInfo, verdict
+from .common.checks import TensorInfo
+from .common.entry import compute, entry
+from .declarations.norms import ADD_RMS_NORM
 from .norms.build import build_norm
 from .norms.compute import Tensor, add_rms_norm
-from .norms.layout import layout_of
-from .norms.support import Operands, checked_x, format_table
-
-EPSILON = 1e-6
+from .norms.placement import placement_of
+from .norms.support import format_selector, norm_support_check
 
 
-# CANN's fusion with neighbours would classify the norm again, without mapping logical axes to storage.
-@register_op_compute("FusedAddRmsNorm", op_mode="dynamic", support_fusion=False)
+@compute(ADD_RMS_NORM)
 def fused_add_rms_norm_compute(
     x: Tensor,
     residual: Tensor,
     gamma: Tensor | None,
     y: TensorInfo,
-    sum_out: TensorInfo,
-    axes: Sequence[int] = (-1,),
-    epsilon: float = EPSILON,
-    kernel_name: str = "fused_add_rms_norm",
+    sum: TensorInfo,
+    axes: Sequence[int],
+    epsilon: float,
+    kernel_name: str,
 ) -> list[Tensor]:
-    """The graph. Tensors have their storage shapes, with gamma 1 on the axes that are not normalised."""
-    return add_rms_norm(x, residual, gamma, layout_of(y, axes), epsilon)
+    return add_rms_norm(x, residual, gamma, placement_of(y, axes), epsilon)
 
 
-@register_operator("FusedAddRmsNorm")
-@para_check.check_op_params(
-    para_check.REQUIRED_INPUT,
-    para_check.REQUIRED_INPUT,
-    para_check.OPTION_INPUT,
-    para_check.REQUIRED_OUTPUT,
-    para_check.REQUIRED_OUTPUT,
-    para_check.OPTION_ATTR_LIST_INT,
-    para_check.OPTION_ATTR_FLOAT,
-    para_check.KERNEL_NAME,
-)
+@entry(ADD_RMS_NORM)
 def fused_add_rms_norm(
     x: TensorInfo,
     residual: TensorInfo,
     gamma: TensorInfo | None,
     y: TensorInfo,
-    sum_out: TensorInfo,
-    axes: Sequence[int] = (-1,),
-    epsilon: float = EPSILON,
-    kernel_name: str = "fused_add_rms_norm",
+    sum: TensorInfo,
+    axes: Sequence[int],
+    epsilon: float,
+    kernel_name: str,
 ) -> None:
-    """Build the kernel. `axes` index x's logical shape, whatever its format; gamma has those axes' shape."""
-    build_norm(fused_add_rms_norm_compute, _operands(x, residual, gamma, y, sum_out), axes, epsilon, kernel_name)
+    build_norm(ADD_RMS_NORM, fused_add_rms_norm_compute, [x, residual, gamma, y, sum], axes, epsilon, kernel_name)
 
 
-def check_supported(
-    x: TensorInfo,
-    residual: TensorInfo,
-    gamma: TensorInfo | None,
-    y: TensorInfo,
-    sum_out: TensorInfo,
-    axes: Sequence[int] = (-1,),
-    epsilon: float = EPSILON,
-    kernel_name: str = "fused_add_rms_norm",
-) -> tuple[bool, str]:
-    """Whether the kernel can be built for these arguments and, if not, why."""
-    return verdict(checked_x, _operands(x, residual, gamma, y, sum_out), axes, epsilon)
-
-
-def op_select_format(
-    x: TensorInfo,
-    residual: TensorInfo,
-    gamma: TensorInfo | None,
-    y: TensorInfo,
-    sum_out: TensorInfo,
-    axes: Sequence[int] = (-1,),
-    epsilon: float = EPSILON,
-    kernel_name: str = "fused_add_rms_norm",
-) -> str:
-    """The dtypes and formats that CANN may choose from for these shapes, as JSON."""
-    return format_table(_operands(x, residual, gamma, y, sum_out), axes)
-
-
-def _operands(
-    x: TensorInfo, residual: TensorInfo, gamma: TensorInfo | None, y: TensorInfo, sum_out: TensorInfo
-) -> Operands:
-    return Operands(
-        inputs={"x": x, "residual": residual}, parameters={"gamma": gamma}, outputs={"y": y, "sum": sum_out}
-    )
+check_supported = norm_support_check(ADD_RMS_NORM)
+op_select_format = format_selector(ADD_RMS_NORM)

@@ -9,37 +9,27 @@ from typing import Any
 
 from tbe import dsl, tvm
 from tbe.common import platform
-from tbe.common.register import register_op_compute, register_operator
-from tbe.common.utils import para_check
 
-from .common.checks import (
-    PLAIN_FORMATS,
-    UNKNOWN,
-    TensorInfo,
-    check_dtype,
-    check_tik_chip,
-    is_dynamic,
-    may_equal,
-    require,
-    verdict,
-)
+from .common.checks import TensorInfo, check_tik_chip, is_dynamic
+from .common.entry import compute, entry, support_check
+from .common.errors import require
+from .common.shapes import UNKNOWN
+from .declarations.gelu_matmul import GELU_MATMUL
 from .products.gelu import gelu
 from .products.kernel import build_kernel
 from .products.tiling import SIDE, Problem, choose_tiles
 
-OP_TYPE = "FusedGeluMatMul"
 
-
-@register_op_compute(OP_TYPE, op_mode="dynamic", support_fusion=False)
+@compute(GELU_MATMUL)
 def fused_gelu_matmul_compute(
     x: tvm.Tensor,
     w: tvm.Tensor,
     bias: tvm.Tensor | None,
     y: TensorInfo,
-    approximate: str = "tanh",
-    transpose_w: bool = False,
-    out_dtype: str = "same",
-    kernel_name: str = "fused_gelu_matmul",
+    approximate: str,
+    transpose_w: bool,
+    out_dtype: str,
+    kernel_name: str,
 ) -> tvm.Tensor:
     """The operator's definition, for x of shape [M, K]."""
     rows, depth = x.shape
@@ -68,44 +58,20 @@ def _round(tensor: tvm.Tensor, dtype: str) -> tvm.Tensor:
     return dsl.round(tensor, dtype) if dtype == "bfloat16" else dsl.cast_to(tensor, dtype)
 
 
-@register_operator(OP_TYPE)
-@para_check.check_op_params(
-    para_check.REQUIRED_INPUT,
-    para_check.REQUIRED_INPUT,
-    para_check.OPTION_INPUT,
-    para_check.REQUIRED_OUTPUT,
-    para_check.OPTION_ATTR_STR,
-    para_check.OPTION_ATTR_BOOL,
-    para_check.OPTION_ATTR_STR,
-    para_check.KERNEL_NAME,
-)
+@entry(GELU_MATMUL)
 def fused_gelu_matmul(
     x: TensorInfo,
     w: TensorInfo,
     bias: TensorInfo | None,
     y: TensorInfo,
-    approximate: str = "tanh",
-    transpose_w: bool = False,
-    out_dtype: str = "same",
-    kernel_name: str = "fused_gelu_matmul",
+    approximate: str,
+    transpose_w: bool,
+    out_dtype: str,
+    kernel_name: str,
 ) -> None:
     """Build the kernel. x is [..., K], and its leading sizes may be unknown. w is [K, N], or [N, K] if transposed."""
     problem = _problem(x, w, bias, y, approximate, transpose_w, out_dtype)
     build_kernel(problem, choose_tiles(problem), kernel_name)
-
-
-def check_supported(
-    x: TensorInfo,
-    w: TensorInfo,
-    bias: TensorInfo | None,
-    y: TensorInfo,
-    approximate: str = "tanh",
-    transpose_w: bool = False,
-    out_dtype: str = "same",
-    kernel_name: str = "fused_gelu_matmul",
-) -> tuple[bool, str]:
-    """Whether the kernel can be built for these arguments and, if not, why."""
-    return verdict(_problem, x, w, bias, y, approximate, transpose_w, out_dtype)
 
 
 def _problem(
@@ -118,24 +84,9 @@ def _problem(
     out_dtype: str,
 ) -> Problem:
     check_tik_chip()
-    for name, tensor in (("x", x), ("w", w)):
-        check_dtype(
-            name, tensor, ["float16"], ": the Cube calls of TIK have no bfloat16, and not every chip has float32"
-        )
-    check_dtype("bias", bias, ["float16", "float32"])
-    require(approximate in ("tanh", "none"), f"approximate is {approximate!r}, but must be 'tanh' or 'none'")
-    require(out_dtype in ("same", "float16", "float32"), f"out_dtype is {out_dtype!r}, but must be float16 or float32")
-    # CANN's precision modes change y's dtype and leave the attribute alone, so y has the last word.
-    check_dtype("y", y, ["float16", "float32"])
-    require(w["format"] in (*PLAIN_FORMATS, "FRACTAL_NZ"), f"w is in {w['format']}, but must be in ND or FRACTAL_NZ")
-
     x_shape, w_shape = list(x["shape"]), list(w["ori_shape"])
-    require(len(w_shape) == 2 and min(w_shape) > 0, f"w has shape {w_shape}, but must be a known, non-empty matrix")
+    require(min(w_shape) > 0, f"w has shape {w_shape}, but must be a known, non-empty matrix")
     depth, columns = w_shape[::-1] if transpose_w else w_shape
-    require(x_shape != [-2], "x's rank must be known")
-    require(may_equal(x_shape[-1:], [depth]), f"x has shape {x_shape}, but w {w_shape} needs [..., {depth}]")
-    if bias is not None:
-        require(may_equal(bias["shape"], [columns]), f"bias has shape {bias['shape']}, but must be [{columns}]")
     # CANN passes a flowtable whenever anything is unknown, even if w tells it.
     rows = [UNKNOWN] * len(x_shape[:-1]) if is_dynamic(x, bias, y) else x_shape[:-1]
     require(rows or not is_dynamic(x, bias, y), "a 1-D x must have a known shape")
@@ -144,8 +95,11 @@ def _problem(
         x_shape=(*rows, depth),
         columns=columns,
         is_fractal=w["format"] == "FRACTAL_NZ",
-        transpose_w=bool(transpose_w),
+        transpose_w=transpose_w,
         approximate=approximate,
         bias_dtype=None if bias is None else bias["dtype"],
         out_dtype=y["dtype"],
     )
+
+
+check_supported = support_check(GELU_MATMUL, _problem)

@@ -1,82 +1,31 @@
-"""FusedRmsNorm: RMSNorm over any logical axes, in any format, with float32 statistics.
-
-y = x / sqrt(mean(x * x) + epsilon) * gamma
-"""
+"""FusedRmsNorm: RMSNorm over any logical axes, in any format, with float32 statistics."""
 
 from __future__ import annotations
 
 from typing import Sequence
 
-from tbe.common.register import register_op_compute, register_operator
-from tbe.common.utils import para_check
-
-from .common.checks import TensorInfo, verdict
+from .common.checks import TensorInfo
+from .common.entry import compute, entry
+from .declarations.norms import RMS_NORM
 from .norms.build import build_norm
 from .norms.compute import Tensor, rms_norm
-from .norms.layout import layout_of
-from .norms.support import Operands, checked_x, format_table
-
-EPSILON = 1e-6
+from .norms.placement import placement_of
+from .norms.support import format_selector, norm_support_check
 
 
-# CANN's fusion with neighbours would classify the norm again, without mapping logical axes to storage.
-@register_op_compute("FusedRmsNorm", op_mode="dynamic", support_fusion=False)
+@compute(RMS_NORM)
 def fused_rms_norm_compute(
-    x: Tensor,
-    gamma: Tensor | None,
-    y: TensorInfo,
-    axes: Sequence[int] = (-1,),
-    epsilon: float = EPSILON,
-    kernel_name: str = "fused_rms_norm",
+    x: Tensor, gamma: Tensor | None, y: TensorInfo, axes: Sequence[int], epsilon: float, kernel_name: str
 ) -> Tensor:
-    """The graph. Tensors have their storage shapes, with gamma 1 on the axes that are not normalised."""
-    return rms_norm(x, gamma, layout_of(y, axes), epsilon)
+    return rms_norm(x, gamma, placement_of(y, axes), epsilon)
 
 
-@register_operator("FusedRmsNorm")
-@para_check.check_op_params(
-    para_check.REQUIRED_INPUT,
-    para_check.OPTION_INPUT,
-    para_check.REQUIRED_OUTPUT,
-    para_check.OPTION_ATTR_LIST_INT,
-    para_check.OPTION_ATTR_FLOAT,
-    para_check.KERNEL_NAME,
-)
+@entry(RMS_NORM)
 def fused_rms_norm(
-    x: TensorInfo,
-    gamma: TensorInfo | None,
-    y: TensorInfo,
-    axes: Sequence[int] = (-1,),
-    epsilon: float = EPSILON,
-    kernel_name: str = "fused_rms_norm",
+    x: TensorInfo, gamma: TensorInfo | None, y: TensorInfo, axes: Sequence[int], epsilon: float, kernel_name: str
 ) -> None:
-    """Build the kernel. `axes` index x's logical shape, whatever its format; gamma has those axes' shape."""
-    build_norm(fused_rms_norm_compute, _operands(x, gamma, y), axes, epsilon, kernel_name)
+    build_norm(RMS_NORM, fused_rms_norm_compute, [x, gamma, y], axes, epsilon, kernel_name)
 
 
-def check_supported(
-    x: TensorInfo,
-    gamma: TensorInfo | None,
-    y: TensorInfo,
-    axes: Sequence[int] = (-1,),
-    epsilon: float = EPSILON,
-    kernel_name: str = "fused_rms_norm",
-) -> tuple[bool, str]:
-    """Whether the kernel can be built for these arguments and, if not, why."""
-    return verdict(checked_x, _operands(x, gamma, y), axes, epsilon)
-
-
-def op_select_format(
-    x: TensorInfo,
-    gamma: TensorInfo | None,
-    y: TensorInfo,
-    axes: Sequence[int] = (-1,),
-    epsilon: float = EPSILON,
-    kernel_name: str = "fused_rms_norm",
-) -> str:
-    """The dtypes and formats that CANN may choose from for these shapes, as JSON."""
-    return format_table(_operands(x, gamma, y), axes)
-
-
-def _operands(x: TensorInfo, gamma: TensorInfo | None, y: TensorInfo) -> Operands:
-    return Operands(inputs={"x": x}, parameters={"gamma": gamma}, outputs={"y": y})
+check_supported = norm_support_check(RMS_NORM)
+op_select_format = format_selector(RMS_NORM)

@@ -8,37 +8,26 @@ from __future__ import annotations
 from typing import Any
 
 from tbe import tvm
-from tbe.common.register import register_op_compute, register_operator
-from tbe.common.utils import para_check
 
-from .common.checks import (
-    UNKNOWN,
-    TensorInfo,
-    check_dtype,
-    check_tik_chip,
-    chip_dtypes,
-    is_dynamic,
-    may_equal,
-    require,
-    verdict,
-)
+from .common.checks import TensorInfo, check_tik_chip, is_dynamic
+from .common.entry import compute, entry, support_check
+from .common.errors import require
+from .declarations.rope import ROPE
 from .rope.kernel import build_kernel
 from .rope.tiling import MAX_HEAD_SIZE, Problem, capacity
 
-OP_TYPE = "FusedRope"
 
-
-@register_op_compute(OP_TYPE, op_mode="dynamic", support_fusion=False)
+@compute(ROPE)
 def fused_rope_compute(
     x: tvm.Tensor,
     cos: tvm.Tensor,
     sin: tvm.Tensor,
     positions: tvm.Tensor | None,
     y: TensorInfo,
-    mode: str = "half",
-    layout: str = "BSND",
-    rotary_dim: int = 0,
-    kernel_name: str = "fused_rope",
+    mode: str,
+    layout: str,
+    rotary_dim: int,
+    kernel_name: str,
 ) -> tvm.Tensor:
     """The operator's definition."""
     rotated = rotary_dim or int(x.shape[-1])
@@ -69,46 +58,20 @@ def fused_rope_compute(
     return tvm.compute(x.shape, rotate, name="y")
 
 
-@register_operator(OP_TYPE)
-@para_check.check_op_params(
-    para_check.REQUIRED_INPUT,
-    para_check.REQUIRED_INPUT,
-    para_check.REQUIRED_INPUT,
-    para_check.OPTION_INPUT,
-    para_check.REQUIRED_OUTPUT,
-    para_check.OPTION_ATTR_STR,
-    para_check.OPTION_ATTR_STR,
-    para_check.OPTION_ATTR_INT,
-    para_check.KERNEL_NAME,
-)
+@entry(ROPE)
 def fused_rope(
     x: TensorInfo,
     cos: TensorInfo,
     sin: TensorInfo,
     positions: TensorInfo | None,
     y: TensorInfo,
-    mode: str = "half",
-    layout: str = "BSND",
-    rotary_dim: int = 0,
-    kernel_name: str = "fused_rope",
+    mode: str,
+    layout: str,
+    rotary_dim: int,
+    kernel_name: str,
 ) -> None:
     """Build the kernel. The last sizes of x and of the tables must be known. `rotary_dim` 0 rotates whole heads."""
     build_kernel(_problem(x, cos, sin, positions, y, mode, layout, rotary_dim), kernel_name)
-
-
-def check_supported(
-    x: TensorInfo,
-    cos: TensorInfo,
-    sin: TensorInfo,
-    positions: TensorInfo | None,
-    y: TensorInfo,
-    mode: str = "half",
-    layout: str = "BSND",
-    rotary_dim: int = 0,
-    kernel_name: str = "fused_rope",
-) -> tuple[bool, str]:
-    """Whether the kernel can be built for these arguments and, if not, why."""
-    return verdict(_problem, x, cos, sin, positions, y, mode, layout, rotary_dim)
 
 
 def _problem(
@@ -122,51 +85,23 @@ def _problem(
     rotary_dim: int,
 ) -> Problem:
     check_tik_chip()
-    check_dtype("x", x, chip_dtypes(), " on this chip")
-    check_dtype("cos", cos, [x["dtype"], "float32"])
-    check_dtype("sin", sin, [cos["dtype"]])
-    check_dtype("positions", positions, ["int32", "int64"])
-    check_dtype("y", y, [x["dtype"]])
-    require(mode in ("half", "interleaved"), f"mode is {mode!r}, but must be 'half' or 'interleaved'")
-    require(layout in ("BSND", "BNSD"), f"layout is {layout!r}, but must be 'BSND' or 'BNSD'")
-
-    shape = tuple(x["shape"])
-    require(len(shape) == 4, f"x has shape {shape}, but must have 4 dimensions")
+    shape, table_shape = tuple(x["shape"]), tuple(cos["shape"])
     require(0 < shape[-1] <= MAX_HEAD_SIZE, f"x has shape {shape}, but needs a known head size up to {MAX_HEAD_SIZE}")
-    rotated = rotary_dim or shape[-1]
-    require(0 < rotated <= shape[-1] and rotated % 2 == 0, f"cannot rotate {rotated} elements of x {shape} in pairs")
-    _check_tables(cos, sin, positions, (shape[0], shape[layout.index("S")]), rotated)
+    require(table_shape[-1] > 0, f"cos has shape {table_shape}, but its width must be known")
     problem = Problem(
         x_shape=shape,
-        table_shape=tuple(cos["shape"]),
+        table_shape=table_shape,
         positions_shape=None if positions is None else tuple(positions["shape"]),
         dtype=x["dtype"],
         table_dtype=cos["dtype"],
         positions_dtype=None if positions is None else positions["dtype"],
         mode=mode,
         layout=layout,
-        rotated=rotated,
+        rotated=rotary_dim or shape[-1],
         is_dynamic=is_dynamic(x, cos, sin, positions, y),
     )
     capacity(problem)  # refuses what UB cannot hold
     return problem
 
 
-def _check_tables(
-    cos: TensorInfo, sin: TensorInfo, positions: TensorInfo | None, tokens: tuple[int, int], rotated: int
-) -> None:
-    shape, length = list(cos["shape"]), tokens[1]
-
-    def is_per_token(sizes: list[int]) -> bool:
-        return may_equal(sizes, tokens) or may_equal(sizes, [1, length])
-
-    require(may_equal(sin["shape"], shape), f"sin has shape {sin['shape']}, but must be like cos, {shape}")
-    require(shape[-1:] in ([rotated // 2], [rotated]), f"cos {shape} must be {rotated // 2} or {rotated} wide")
-    if positions is not None:
-        sizes = list(positions["shape"])
-        require(len(shape) == 2 and shape[0], f"cos has shape {shape}, but with positions it must be [length, ·]")
-        require(may_equal(sizes, [length]) or is_per_token(sizes), f"positions {sizes} must be [S] or [B, S], {tokens}")
-    elif len(shape) == 2:
-        require(shape[0] == UNKNOWN or shape[0] >= length, f"cos {shape} needs a row for each of {length} positions")
-    else:
-        require(is_per_token(shape[:-1]), f"cos has shape {shape}, but must be [length, ·] or [B, S, ·], {tokens}")
+check_supported = support_check(ROPE, _problem)

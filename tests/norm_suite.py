@@ -9,7 +9,7 @@ from support import assert_correct, assert_identical, assert_refused, assert_wit
 import tbe_ops as ops
 from tbe_ops.core.cases import DTYPES, stored
 from tbe_ops.operators.judging import as_tuple
-from tbe_ops.operators.norms.reference import norm_case
+from tbe_ops.operators.norms.cases import norm_case
 
 STORAGES = [
     ("ND", "ND"),

@@ -6,15 +6,14 @@ import numpy as np
 import pytest
 
 import tbe_ops as ops
-from tbe_ops import reference
 from tbe_ops.core.accuracy import THRESHOLD
 from tbe_ops.operators import judging as check
 from tbe_ops.operators.registry import operators
 
 
-def check_cases(stem):
+def check_cases(name):
     """Parametrise `arguments` over the cases of `tbe-ops check`."""
-    cases = list(reference.load(stem).cases())
+    cases = check.cases_of(operators()[name])
     return pytest.mark.parametrize("arguments", [case.arguments for case in cases], ids=[case.label for case in cases])
 
 

@@ -1,47 +1,55 @@
-"""What every operator needs in order to answer CANN's questions about its arguments."""
+"""What CANN tells an operator of its arguments and of the chip, held against the operator's declaration."""
 
 from __future__ import annotations
 
-from typing import Any, Callable, Dict, Sequence
+from typing import Any, Dict, Mapping, Optional
 
 from tbe.common import platform
 
+from .declaration import Declaration
+from .errors import UnsupportedError, require
+from .shapes import UNKNOWN, Sizes
+
 # CANN's description of a tensor: shape, ori_shape, format, ori_format, dtype and, for unknown shapes, range.
 TensorInfo = Dict[str, Any]
-
-UNKNOWN = -1
+TensorInfos = Mapping[str, Optional[TensorInfo]]  # by declared name; None if absent
 
 # Labels of a dense row-major tensor. `check_supported` sees them before CANN has chosen any format.
 PLAIN_FORMATS = ("ND", "NCHW", "NHWC", "HWCN", "NCDHW", "NDHWC")
 
 
-class UnsupportedError(RuntimeError):
-    """The operator cannot run on these arguments. The message says why."""
+def check_declared(declaration: Declaration, tensors: TensorInfos, attributes: Mapping[str, Any]) -> None:
+    family = platform.get_soc_spec("SHORT_SOC_VERSION")
+    require(family not in declaration.lacking_families, f"{declaration.op_type} has no kernel for {family}")
+    dtypes = {name: tensor["dtype"] for name, tensor in tensors.items() if tensor}
+    for each in declaration.inputs:
+        fitting = [dtype for dtype in declaration.dtypes_of(each.name) if dtype in each.on_chip and has_dtype(dtype)]
+        if each.name in dtypes:
+            reason = f"{each.name} is {dtypes[each.name]}, but on this chip it must be {' or '.join(fitting)}"
+            require(dtypes[each.name] in fitting, reason)
+    # CANN's precision modes change an output's dtype and leave its attribute alone, so the output has the last word.
+    declaration.check_dtypes(dtypes)
+    for name, tensor in tensors.items():
+        formats = dict.fromkeys(stored.get(name, "ND") for stored in declaration.formats)
+        if tensor and tensor["format"] not in (*PLAIN_FORMATS, *formats):
+            raise UnsupportedError(f"{name} is in {tensor['format']}, but must be in {' or '.join(formats)}")
+    declared_sizes(declaration, tensors, attributes)
 
 
-def require(condition: object, reason: str) -> None:
-    if not condition:
-        raise UnsupportedError(reason)
+def declared_sizes(declaration: Declaration, tensors: TensorInfos, attributes: Mapping[str, Any]) -> Sizes:
+    shapes = {name: list(tensor["ori_shape"]) for name, tensor in tensors.items() if tensor}
+    for each in declaration.inputs:
+        require(shapes.get(each.name) != [-2], f"{each.name}'s rank must be known")
+    sizes = Sizes(declaration, shapes, attributes, on_chip=True)
+    for name, symbols in sizes.symbols.items():
+        for axis, symbol in enumerate(symbols):
+            if symbol in declaration.known_on_chip and sizes.values[symbol] == UNKNOWN:
+                raise UnsupportedError(f"{name} has shape {shapes[name]}, but its axis {axis} ({symbol}) must be known")
+    return sizes
 
 
-def verdict(check: Callable[..., object], *arguments: Any) -> tuple[bool, str]:
-    """The answer to `check_supported`."""
-    try:
-        check(*arguments)
-    except UnsupportedError as error:
-        return False, str(error)
-    return True, ""
-
-
-def chip_dtypes() -> tuple[str, ...]:
-    has_bfloat16 = platform.intrinsic_check_support("Intrinsic_vconv", "bf162f32")
-    return ("float16", "bfloat16", "float32") if has_bfloat16 else ("float16", "float32")
-
-
-def check_dtype(name: str, tensor: TensorInfo | None, allowed: Sequence[str], why: str = "") -> None:
-    if tensor is not None and tensor["dtype"] not in allowed:
-        choices = " or ".join(dict.fromkeys(allowed))
-        raise UnsupportedError(f"{name} is {tensor['dtype']}, but must be {choices}{why}")
+def has_dtype(dtype: str) -> bool:
+    return dtype != "bfloat16" or platform.intrinsic_check_support("Intrinsic_vconv", "bf162f32")
 
 
 def has_path(name: str) -> bool:
@@ -54,10 +62,6 @@ def check_tik_chip() -> None:
     # Vector and Cube must be joined both ways, or be separate cores. A 310B has only the way there.
     is_served = has_path("ub2l1") == has_path("l0c2ub")
     require(is_served, f"the kernel is for cores like those of 310P, 910 and 910B, not for {chip}")
-
-
-def may_equal(first: Sequence[int], second: Sequence[int]) -> bool:
-    return len(first) == len(second) and all(a == b or UNKNOWN in (a, b) for a, b in zip(first, second))
 
 
 def is_dynamic(*tensors: TensorInfo | None) -> bool:

@@ -7,21 +7,29 @@ from typing import Any, Callable, Sequence
 from tbe import dsl, tvm
 from tbe.common.utils import shape_util
 
-from ..common.checks import UNKNOWN, TensorInfo
-from .layout import Layout, layout_of, parameter_shape
-from .support import Operands, checked_x
+from ..common.checks import TensorInfo
+from ..common.declaration import Declaration
+from ..common.shapes import UNKNOWN
+from .placement import Placement, parameter_shape, placement_of
+from .support import NormOperands, checked_x
 
 
 def build_norm(
-    compute: Callable[..., Any], operands: Operands, axes: Sequence[int], epsilon: float, kernel_name: str
+    declaration: Declaration,
+    compute: Callable[..., Any],
+    tensors: Sequence[Any],
+    axes: Sequence[int],
+    epsilon: float,
+    kernel_name: str,
 ) -> None:
     """Build one binary with a kernel for each way in which CANN may merge and tile the shape."""
-    x = checked_x(operands, axes, epsilon)
-    layout = layout_of(x, axes)
+    operands = NormOperands.of(declaration, tensors)
+    x = checked_x(operands, axes)
+    placement = placement_of(x, axes)
     inputs = {**operands.inputs, **operands.given_parameters}  # an absent input is no kernel argument
 
     schedules, tensor_lists = [], []
-    for case_inputs, merged_layout in _classify(operands, x, layout):
+    for case_inputs, merged_placement in _classify(operands, x, placement):
         with dsl.compute():
             shapes = shape_util.variable_shape(case_inputs, op_mode="norm")
             placeholders = {
@@ -30,7 +38,7 @@ def build_norm(
             }
             results = compute(
                 *(placeholders.get(name) for name in [*operands.inputs, *operands.parameters]),
-                *({**tensor, "merged_layout": merged_layout} for tensor in operands.outputs.values()),
+                *({**tensor, "merged_placement": merged_placement} for tensor in operands.outputs.values()),
                 axes,
                 epsilon,
                 kernel_name,
@@ -42,27 +50,27 @@ def build_norm(
     dsl.build(schedules, {"name": kernel_name, "tensor_list": tensor_lists})
 
 
-def _classify(operands: Operands, x: TensorInfo, layout: Layout) -> list[tuple[list[TensorInfo], Layout]]:
-    """CANN's cases: the inputs with neighbouring axes merged, and the layout renumbered to match."""
+def _classify(operands: NormOperands, x: TensorInfo, placement: Placement) -> list[tuple[list[TensorInfo], Placement]]:
+    """CANN's cases: the inputs with neighbouring axes merged, and the placement renumbered to match."""
     inputs = [_reshaped(tensor, x["shape"]) for tensor in operands.inputs.values()]
-    view = parameter_shape(x["shape"], layout)
+    view = parameter_shape(x["shape"], placement)
     parameters = [_reshaped(tensor, view) for tensor in operands.given_parameters.values()]
 
     options: dict[str, Any] = {}
     if parameters:
         # Given the broadcast axes, tiling does not look for them in gamma's shape, so gamma can be viewed freely.
         indices = list(range(len(inputs), len(inputs) + len(parameters)))
-        broadcast_axes = [axis for axis in range(len(view)) if axis not in layout.reduce_axes]
+        broadcast_axes = [axis for axis in range(len(view)) if axis not in placement.reduce_axes]
         options["input_shape_type"] = [0] * len(inputs) + [1] * len(parameters)
         options["same_input_shape_group"] = [indices]
         options["compile_broadcast_axes"] = dict.fromkeys(indices, broadcast_axes)
-    if layout.paddings:
-        options["disable_fuse_axes"] = layout.padded_axes
+    if placement.paddings:
+        options["disable_fuse_axes"] = placement.padded_axes
 
-    cases = dsl.classify([*inputs, *parameters, list(layout.reduce_axes)], "norm", options)
+    cases = dsl.classify([*inputs, *parameters, list(placement.reduce_axes)], "norm", options)
     # classify has replaced disable_fuse_axes with one renumbered list per case.
     padded_axes = options.get("disable_fuse_axes", [[]] * len(cases))
-    return [(case[:-1], layout.after_merging(case[-1], padded)) for case, padded in zip(cases, padded_axes)]
+    return [(case[:-1], placement.after_merging(case[-1], padded)) for case, padded in zip(cases, padded_axes)]
 
 
 def _reshaped(tensor: TensorInfo, shape: Sequence[int]) -> TensorInfo:

@@ -1,4 +1,7 @@
-"""The arithmetic of the norms. Everything between the inputs and the rounding of a result is float32."""
+"""The arithmetic of the norms. Everything between the inputs and the rounding of a result is float32.
+
+Tensors have their storage shapes, with gamma and beta 1 on the axes that are not normalised.
+"""
 
 from __future__ import annotations
 
@@ -8,40 +11,42 @@ from typing import Any, Sequence
 from tbe import dsl, tvm
 from tbe.common.utils import shape_util
 
-from ..common.checks import UNKNOWN
-from .layout import LANES, Layout, Padding, block_count
+from ..common.shapes import UNKNOWN
+from .placement import LANES, Padding, Placement, block_count
 
 Tensor = Any  # tvm.Tensor
 
 
-def layer_norm(x: Tensor, gamma: Tensor | None, beta: Tensor | None, layout: Layout, epsilon: float) -> Tensor:
+def layer_norm(x: Tensor, gamma: Tensor | None, beta: Tensor | None, placement: Placement, epsilon: float) -> Tensor:
     """y = (x - mean) / sqrt(variance + epsilon) * gamma + beta"""
-    values = _zero_padding(_widen(x), layout.row_paddings)
-    return _scale(_centre(values, layout), gamma, beta, layout, epsilon, x.dtype)
+    values = _zero_padding(_widen(x), placement.row_paddings)
+    return _scale(_centre(values, placement), gamma, beta, placement, epsilon, x.dtype)
 
 
-def rms_norm(x: Tensor, gamma: Tensor | None, layout: Layout, epsilon: float) -> Tensor:
+def rms_norm(x: Tensor, gamma: Tensor | None, placement: Placement, epsilon: float) -> Tensor:
     """y = x / sqrt(mean(x * x) + epsilon) * gamma"""
-    values = _zero_padding(_widen(x), layout.row_paddings)
-    return _scale(values, gamma, None, layout, epsilon, x.dtype)
+    values = _zero_padding(_widen(x), placement.row_paddings)
+    return _scale(values, gamma, None, placement, epsilon, x.dtype)
 
 
 def add_layer_norm(
-    x: Tensor, residual: Tensor, gamma: Tensor | None, beta: Tensor | None, layout: Layout, epsilon: float
+    x: Tensor, residual: Tensor, gamma: Tensor | None, beta: Tensor | None, placement: Placement, epsilon: float
 ) -> list[Tensor]:
     """LayerNorm of the unrounded x + residual, and that sum."""
-    total = _add(x, residual, layout)
-    return [_scale(_centre(total, layout), gamma, beta, layout, epsilon, x.dtype), _sum_output(total, x.dtype)]
+    total = _add(x, residual, placement)
+    return [_scale(_centre(total, placement), gamma, beta, placement, epsilon, x.dtype), _sum_output(total, x.dtype)]
 
 
-def add_rms_norm(x: Tensor, residual: Tensor, gamma: Tensor | None, layout: Layout, epsilon: float) -> list[Tensor]:
+def add_rms_norm(
+    x: Tensor, residual: Tensor, gamma: Tensor | None, placement: Placement, epsilon: float
+) -> list[Tensor]:
     """RMSNorm of the unrounded x + residual, and that sum."""
-    total = _add(x, residual, layout)
-    return [_scale(total, gamma, None, layout, epsilon, x.dtype), _sum_output(total, x.dtype)]
+    total = _add(x, residual, placement)
+    return [_scale(total, gamma, None, placement, epsilon, x.dtype), _sum_output(total, x.dtype)]
 
 
-def _add(x: Tensor, residual: Tensor, layout: Layout) -> Tensor:
-    return _zero_padding(dsl.vadd(_widen(x), _widen(residual)), layout.paddings)
+def _add(x: Tensor, residual: Tensor, placement: Placement) -> Tensor:
+    return _zero_padding(dsl.vadd(_widen(x), _widen(residual)), placement.paddings)
 
 
 def _sum_output(total: Tensor, dtype: str) -> Tensor:
@@ -49,21 +54,21 @@ def _sum_output(total: Tensor, dtype: str) -> Tensor:
     return dsl.vmuls(total, tvm.const(1, "float32")) if dtype == "float32" else _round(total, dtype)
 
 
-def _centre(values: Tensor, layout: Layout) -> Tensor:
+def _centre(values: Tensor, placement: Placement) -> Tensor:
     """Subtract each row's mean. The rows' padding is zero before and after."""
     # A float32 sum misses a large mean on a wide row, and the second pass takes off what the first left.
     # Adding the two means first would round that correction away.
     for _ in range(2):
-        mean = _broadcast(_row_mean(values, layout), values.shape)
-        values = _zero_padding(dsl.vsub(values, mean), layout.row_paddings)
+        mean = _broadcast(_row_mean(values, placement), values.shape)
+        values = _zero_padding(dsl.vsub(values, mean), placement.row_paddings)
     return values
 
 
 def _scale(
-    values: Tensor, gamma: Tensor | None, beta: Tensor | None, layout: Layout, epsilon: float, dtype: str
+    values: Tensor, gamma: Tensor | None, beta: Tensor | None, placement: Placement, epsilon: float, dtype: str
 ) -> Tensor:
     """Divide each row by its root mean square, apply gamma and beta, and round to `dtype`."""
-    rms = dsl.vsqrt(dsl.vadds(_row_mean(dsl.vmul(values, values), layout), epsilon))
+    rms = dsl.vsqrt(dsl.vadds(_row_mean(dsl.vmul(values, values), placement), epsilon))
     # vrsqrt and vrec are approximations; one true division per row costs next to nothing.
     inverse_rms = dsl.vdiv(dsl.broadcast(tvm.const(1, "float32"), rms.shape), rms)
     y = dsl.vmul(values, _broadcast(inverse_rms, values.shape))
@@ -71,19 +76,19 @@ def _scale(
         y = dsl.vmul(y, _broadcast(_widen(gamma), values.shape))
     if beta is not None:
         y = dsl.vadd(y, _broadcast(_widen(beta), values.shape))
-    return _round(_zero_padding(y, layout.paddings), dtype)  # in this order: set_value has no bfloat16
+    return _round(_zero_padding(y, placement.paddings), dtype)  # in this order: set_value has no bfloat16
 
 
-def _row_mean(values: Tensor, layout: Layout) -> Tensor:
+def _row_mean(values: Tensor, placement: Placement) -> Tensor:
     """The mean of each row's real elements, given that its padding is zero."""
-    axes = list(layout.reduce_axes)
-    if layout.row_length != UNKNOWN:
-        return dsl.vmuls(dsl.reduce_sum(values, axes, keepdims=True), tvm.const(1 / layout.row_length, "float32"))
+    axes = list(placement.reduce_axes)
+    if placement.row_length != UNKNOWN:
+        return dsl.vmuls(dsl.reduce_sum(values, axes, keepdims=True), tvm.const(1 / placement.row_length, "float32"))
     mean = dsl.reduce_mean(values, axes, keepdims=True)
-    if not layout.row_paddings:
+    if not placement.row_paddings:
         return mean
     # reduce_mean has counted the padding.
-    stored_per_real = math.prod(block_count(length) * LANES / length for _, _, length in layout.row_paddings)
+    stored_per_real = math.prod(block_count(length) * LANES / length for _, _, length in placement.row_paddings)
     return dsl.vmuls(mean, tvm.const(stored_per_real, "float32"))
 
 

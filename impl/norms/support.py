@@ -2,108 +2,93 @@
 
 from __future__ import annotations
 
-import itertools
 import json
-import math
-from typing import Mapping, NamedTuple, Sequence
+from typing import Any, NamedTuple, Sequence
 
-from ..common.checks import PLAIN_FORMATS, UNKNOWN, TensorInfo, UnsupportedError, chip_dtypes, may_equal
-from .layout import (
-    BLOCKED_FORMATS,
-    IMAGE_FORMATS,
-    LANES,
-    axis_sources,
-    layout_of,
-    parameter_shape,
-    sorted_axes,
-    storage_shape,
-)
+from ..common.checks import PLAIN_FORMATS, TensorInfo, TensorInfos, declared_sizes, has_dtype
+from ..common.declaration import Declaration
+from ..common.entry import Function, as_cann_calls_it, support_check
+from ..common.errors import UnsupportedError
+from ..common.shapes import UNKNOWN, may_equal
+from .placement import BLOCKED_FORMATS, IMAGE_FORMATS, LANES, axis_sources, parameter_shape, placement_of, storage_shape
 
 MAX_RANK = 8  # of the storage shape, in CANN's norm tiling
 
 
-class Operands(NamedTuple):
-    """A norm's tensors by their op info names, in CANN's order."""
+class NormOperands(NamedTuple):
+    """A norm's tensors by name."""
 
-    inputs: dict[str, TensorInfo]  # x, and residual in the add forms
-    parameters: Mapping[str, TensorInfo | None]  # gamma, and beta in LayerNorm; None when absent
-    outputs: dict[str, TensorInfo]  # y, and sum in the add forms
+    declaration: Declaration
+    inputs: dict[str, TensorInfo]  # x, and the residual
+    parameters: TensorInfos  # gamma and beta
+    outputs: dict[str, TensorInfo]
+
+    @classmethod
+    def of(cls, declaration: Declaration, tensors: Sequence[Any]) -> NormOperands:
+        named = {tensor.name: given for tensor, given in zip(declaration.tensors, tensors)}
+        return cls(
+            declaration,
+            {each.name: named[each.name] for each in declaration.inputs if not each.optional},
+            {each.name: named[each.name] for each in declaration.inputs if each.optional},
+            {each.name: named[each.name] for each in declaration.outputs},
+        )
 
     @property
     def given_parameters(self) -> dict[str, TensorInfo]:
         return {name: tensor for name, tensor in self.parameters.items() if tensor is not None}
 
 
-def checked_x(operands: Operands, axes: Sequence[int], epsilon: float) -> TensorInfo:
-    """x, with the lengths that only gamma or beta knows filled in. Raises UnsupportedError for what cannot be built."""
-    if epsilon is None or not 0 <= epsilon < math.inf:
-        raise UnsupportedError(f"epsilon must be a finite number that is not negative, got {epsilon}")
-    _check_dtypes(operands)
-    return _checked_shapes(operands, axes)
+def norm_support_check(declaration: Declaration) -> Function:
+    def check(*arguments: Any) -> None:
+        *tensors, axes, _epsilon = arguments
+        checked_x(NormOperands.of(declaration, tensors), axes)
+
+    return support_check(declaration, check)
 
 
-def format_table(operands: Operands, axes: Sequence[int]) -> str:
-    """The answer to `op_select_format`: the combinations in op info that suit these shapes and this chip."""
-    original = operands.inputs["x"]["ori_format"]
-    formats = [("ND", "ND")]  # for x, and for gamma and beta
-    if original in IMAGE_FORMATS:
-        formats.append((original, "ND"))
-    for blocked in BLOCKED_FORMATS:
-        # ND comes first for gamma and beta, as it saves converting them.
-        formats += [pair for pair in ((blocked, "ND"), (blocked, blocked)) if _fits(operands, axes, *pair)][:1]
+def format_selector(declaration: Declaration) -> Function:
+    """`op_select_format`: as JSON, the combinations in op info that suit these shapes and this chip."""
 
-    combinations = []  # each holds a (dtype, format) for every input, then for every output
-    for (x_format, parameter_format), dtype in itertools.product(formats, chip_dtypes()):
-        like_x = [(dtype, x_format)]
-        choices = [(choice, parameter_format) for choice in _parameter_dtypes(dtype)]
-        for parameters in itertools.product(choices, repeat=len(operands.parameters)):
-            combinations.append(like_x * len(operands.inputs) + list(parameters) + like_x * len(operands.outputs))
+    def select(*arguments: Any) -> str:
+        *tensors, axes, _epsilon = arguments
+        operands = NormOperands.of(declaration, tensors)
+        original = operands.inputs["x"]["ori_format"]
+        formats = [("ND", "ND")]  # for x, and for gamma and beta
+        if original in IMAGE_FORMATS:
+            formats.append((original, "ND"))
+        for blocked in BLOCKED_FORMATS:
+            # ND comes first for gamma and beta, as it saves converting them.
+            formats += [pair for pair in ((blocked, "ND"), (blocked, blocked)) if _fits(operands, axes, *pair)][:1]
+        offered = [
+            combination
+            for combination in declaration.combinations()
+            if (combination["x"][1], combination["gamma"][1]) in formats and has_dtype(combination["x"][0])
+        ]
+        return json.dumps(declaration.tensor_groups(offered))
 
-    groups = [(f"input{index}", name) for index, name in enumerate([*operands.inputs, *operands.parameters])]
-    groups += [(f"output{index}", name) for index, name in enumerate(operands.outputs)]
-    table = {}
-    for (group, name), column in zip(groups, zip(*combinations)):
-        dtype_list, format_list = (",".join(items) for items in zip(*column))
-        table[group] = {"name": name, "dtype": dtype_list, "format": format_list, "unknownshape_format": format_list}
-    return json.dumps(table)
+    return as_cann_calls_it(declaration, select)
 
 
-def _fits(operands: Operands, axes: Sequence[int], x_format: str, parameter_format: str) -> bool:
+def _fits(operands: NormOperands, axes: Sequence[int], x_format: str, parameter_format: str) -> bool:
     def convert(tensors: dict[str, TensorInfo], new_format: str) -> dict[str, TensorInfo]:
         moved = {name: {**tensor, "format": new_format} for name, tensor in tensors.items()}
         return {name: {**tensor, "shape": storage_shape(tensor)} for name, tensor in moved.items()}
 
     try:
-        parameters = convert(operands.given_parameters, parameter_format)
-        _checked_shapes(Operands(convert(operands.inputs, x_format), parameters, {}), axes)
+        inputs, parameters = convert(operands.inputs, x_format), convert(operands.given_parameters, parameter_format)
+        checked_x(NormOperands(operands.declaration, inputs, parameters, {}), axes)
     except UnsupportedError:
         return False
     return True
 
 
-def _parameter_dtypes(x_dtype: str) -> tuple[str, ...]:
-    return ("float32",) if x_dtype == "float32" else (x_dtype, "float32")
-
-
-def _check_dtypes(operands: Operands) -> None:
-    x_dtype = operands.inputs["x"]["dtype"]
-    if x_dtype not in chip_dtypes():
-        raise UnsupportedError(f"x is {x_dtype}, but this chip takes {', '.join(chip_dtypes())}")
-    for name, tensor in {**operands.inputs, **operands.given_parameters, **operands.outputs}.items():
-        allowed = _parameter_dtypes(x_dtype) if name in operands.parameters else (x_dtype,)
-        if tensor["dtype"] not in allowed:
-            raise UnsupportedError(
-                f"{name} is {tensor['dtype']}, but with {x_dtype} x it must be {' or '.join(allowed)}"
-            )
-
-
-def _checked_shapes(operands: Operands, axes: Sequence[int]) -> TensorInfo:
+def checked_x(operands: NormOperands, axes: Sequence[int]) -> TensorInfo:
+    """x, with the lengths that only gamma or beta knows filled in. Raises UnsupportedError for what cannot be built."""
     x = operands.inputs["x"]
-    shape = list(x["ori_shape"])
-    if shape == [-2]:
-        raise UnsupportedError("x's rank must be known")
-    if 0 in shape:
-        raise UnsupportedError(f"x {shape} is empty, and CANN cannot tile that")
+    sizes = declared_sizes(operands.declaration, {**operands.inputs, **operands.parameters}, {"axes": axes})
+    shape, axes = list(x["ori_shape"]), list(sizes.attributes["axes"])
+    if 0 in sizes.shape("x"):
+        raise UnsupportedError(f"x {list(sizes.shape('x'))} is empty, and CANN cannot tile that")
     if len(x["shape"]) > MAX_RANK:
         raise UnsupportedError(f"x is stored in {len(x['shape'])} dimensions, but CANN takes at most {MAX_RANK}")
     if not may_equal(x["shape"], storage_shape(x)):
@@ -112,28 +97,12 @@ def _checked_shapes(operands: Operands, axes: Sequence[int]) -> TensorInfo:
         if not may_equal(tensor["ori_shape"], shape) or axis_sources(tensor) != axis_sources(x):
             raise UnsupportedError(f"{name} is {_describe(tensor)}, but must be like x, {_describe(x)}")
 
-    axes = sorted_axes(axes, len(shape))
-    for name, parameter in operands.given_parameters.items():
-        for axis, length in zip(axes, _parameter_lengths(name, parameter, shape, axes)):
-            shape[axis] = max(shape[axis], length)
-    x = {**x, "ori_shape": shape}
+    x = {**x, "ori_shape": [sizes.shape("x")[axis] if axis in axes else length for axis, length in enumerate(shape)]}
     x["shape"] = storage_shape(x)
-
     _check_known_lengths(x, axes)
     for name, parameter in operands.given_parameters.items():
         _check_parameter_format(name, parameter, x, axes)
     return x
-
-
-def _parameter_lengths(name: str, parameter: TensorInfo, x_shape: list[int], axes: list[int]) -> list[int]:
-    """The parameter's length along each normalised axis. It has those axes only, or x's rank with 1 elsewhere."""
-    shape, wanted = list(parameter["ori_shape"]), [x_shape[axis] for axis in axes]
-    lengths = shape
-    if len(shape) == len(x_shape) and all(length == 1 for axis, length in enumerate(shape) if axis not in axes):
-        lengths = [shape[axis] for axis in axes]
-    if 0 in lengths or shape == [-2] or not may_equal(lengths, wanted):
-        raise UnsupportedError(f"{name} has shape {shape}, but axes {axes} of x {x_shape} need {wanted}")
-    return lengths
 
 
 def _check_known_lengths(x: TensorInfo, axes: list[int]) -> None:
@@ -151,7 +120,9 @@ def _check_parameter_format(name: str, parameter: TensorInfo, x: TensorInfo, axe
     """The kernel reads gamma and beta in the order of x's storage, so their memory must already be in that order."""
     sources = axis_sources(x)
     blocked_axes = {source for source in sources if sources.count(source) > 1}
-    if parameter["format"] in PLAIN_FORMATS:
+    if parameter["format"] in PLAIN_FORMATS and len(parameter["ori_shape"]) == len(sources) == len(x["ori_shape"]):
+        fits = [source for source in axis_sources(parameter) if source in axes] == [s for s in sources if s in axes]
+    elif parameter["format"] in PLAIN_FORMATS:
         order = [source for source in sources if source in axes]
         # Padding on the outermost axis only lies beyond the end; on any other it would shift what follows.
         fits = (
@@ -160,7 +131,7 @@ def _check_parameter_format(name: str, parameter: TensorInfo, x: TensorInfo, axe
             and all(x["ori_shape"][axis] % LANES == 0 for axis in blocked_axes.intersection(axes[1:]))
         )
     else:
-        view = parameter_shape(x["shape"], layout_of(x, axes))
+        view = parameter_shape(x["shape"], placement_of(x, axes))
         fits = (
             parameter["format"] == x["format"]
             and blocked_axes.issubset(axes)

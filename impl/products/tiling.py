@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from tbe.common import platform
 
-from ..common.checks import UnsupportedError, has_path
+from ..common.checks import has_path
+from ..common.errors import UnsupportedError
 from ..idioms.program import HostTiling, ceil_div, merge_equal_rows, round_up
 
 SIDE = 16  # of a fractal, the Cube's unit; 16 columns are a strip

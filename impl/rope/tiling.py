@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tbe.common import platform
 
-from ..common.checks import require
+from ..common.errors import require
 from ..idioms.program import FLOAT32_PER_BLOCK, ITEM_BYTES, HostTiling, merge_equal_rows, per_block, round_up
 
 MAX_HEAD_SIZE = 1024  # keeps every repeat stride within its 8 bits

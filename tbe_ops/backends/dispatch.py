@@ -1,6 +1,7 @@
 """What happens between a public function and its kernel: conversion, checks, `out` and formats."""
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -12,12 +13,11 @@ from tbe_ops.backends.cpu import launch as cpu
 from tbe_ops.core.arrays import as_array, dense
 from tbe_ops.core.binding import Arrays, Binding, Layout
 from tbe_ops.core.chips import find_chip
-from tbe_ops.core.errors import ArgumentError
+from tbe_ops.core.declarations import Declaration, declarations
+from tbe_ops.core.errors import ArgumentError, in_call_of
 from tbe_ops.core.formats import Tensor, holding
-from tbe_ops.core.op_schema import OpSchema, load_schemas
-from tbe_ops.operators.registry import public_name
 
-# bind(schema, *input layouts, *options) checks the arguments and works out the call.
+# bind(declaration, *input layouts, *options) checks the arguments and works out the call.
 Bind = Callable[..., Binding]
 
 DEFAULT_SOC = "Ascend910B1"
@@ -27,17 +27,17 @@ _REMEMBERED_CALLS = 512  # for each operator, so that memory stays flat as lengt
 
 class Dispatcher:
     def __init__(self, stem: str, bind: Bind, *, works_in_place: bool = True) -> None:
-        self._stem, self._name, self._bind, self._works_in_place = stem, public_name(stem), bind, works_in_place
+        self._name, self._bind, self._works_in_place = stem.removeprefix("fused_"), bind, works_in_place
         self._shortcuts: dict[object, cpu.Launch] = {}
         self._signature: Callable[..., bytes | None] = lambda *_: None  # until there is a launcher
         self._resolve_again = functools.lru_cache(_REMEMBERED_CALLS, typed=True)(self._resolve)
 
     @property
-    def schema(self) -> OpSchema:
-        return load_schemas()[self._stem]
+    def _declaration(self) -> Declaration:
+        return declarations()[self._name]
 
     def bind(self, layouts: tuple[Layout | None, ...], options: tuple[Any, ...]) -> Binding:
-        return self._bind(self.schema, *layouts, *options)
+        return self._bind(self._declaration, *layouts, *options)
 
     def call(self, tensors: tuple[Any, ...], options: tuple[Any, ...], out: Any, backend: str, soc: str) -> Any:
         """The results, as a tuple. Dense arrays like those of an earlier call go straight to the kernel."""
@@ -56,14 +56,14 @@ class Dispatcher:
                 return holding(tensors[0], results) if type(tensors[0]) is Tensor else results
             return self._call_with_checks(tensors, options, out, backend, soc)
         except ArgumentError as error:
-            raise ArgumentError(f"{self._name}: {error}") from None
+            raise in_call_of(self._name, error, '{tensor}.astype("{dtype}")') from None
 
     def _call_with_checks(
         self, tensors: tuple[Any, ...], options: tuple[Any, ...], out: Any, backend: str, soc: str
     ) -> Any:
         described = [
-            (None, None) if tensor is None and schema.optional else _describe(tensor, schema.name)
-            for tensor, schema in zip(tensors, self.schema.inputs, strict=True)
+            (None, None) if tensor is None and declared.optional else _describe(tensor, declared.name)
+            for tensor, declared in zip(tensors, self._declaration.inputs, strict=True)
         ]
         arrays, layouts = zip(*described, strict=True)
         resolve = self._resolve_again if all(map(_is_exact_key, (*options, backend, soc))) else self._resolve
@@ -81,7 +81,7 @@ class Dispatcher:
 
         self._signature = kernels.launcher().signature
         given, formats = _unwrap(tensors)
-        keeps_layout = not isinstance(tensors[0], Tensor) or binding.outputs[0] == layouts[0]
+        keeps_layout = not isinstance(tensors[0], Tensor) or set(binding.outputs) == {layouts[0]}
         if resolve is self._resolve_again and keeps_layout and (signature := self._signature(given, options)):
             if len(self._shortcuts) >= _REMEMBERED_CALLS:
                 self._shortcuts.clear()
@@ -101,11 +101,11 @@ class Dispatcher:
         chip = find_chip(soc)
         binding = self.bind(layouts, options)
         if backend == "cpu":
-            launch = cpu.prepare(self.schema, binding, usage.counters[self._name])
+            launch = cpu.prepare(self._declaration, binding, usage.counters[self._name])
         else:
             from tbe_ops.backends.sim import launch as sim  # the simulator takes a while to import
 
-            launch = sim.prepare(self.schema, layouts, binding, chip, usage.counters[self._name])
+            launch = sim.prepare(self._declaration, layouts, binding, chip, usage.counters[self._name])
         if binding.prepare or binding.finish:
             launch = functools.partial(_launch_with_hooks, binding, launch)
         return binding, launch
@@ -117,12 +117,12 @@ class Dispatcher:
             for given, layout in zip(_spread(out, len(outputs)), outputs, strict=True)
         ]
         wanted = [target for target in targets if target is not None]
-        if len(wanted) == 2 and np.shares_memory(wanted[0], wanted[1]):
-            raise ArgumentError("the two arrays in out overlap")
+        if any(np.shares_memory(*pair) for pair in itertools.combinations(wanted, 2)):
+            raise ArgumentError("two arrays in out overlap")
         if not self._works_in_place:
-            for array, schema in zip(inputs, self.schema.inputs, strict=True):
+            for array, declared in zip(inputs, self._declaration.inputs, strict=True):
                 if array is not None and any(np.shares_memory(array, target) for target in wanted):
-                    raise ArgumentError(f"out overlaps {schema.name}; this operator cannot work in place")
+                    raise ArgumentError(f"out overlaps {declared.name}; this operator cannot work in place")
         return targets
 
 

@@ -205,9 +205,10 @@ void call(const char *op_type, const Recipe &recipe, const Inputs &inputs, tbe_o
     std::vector<void *> tensors;
     for (size_t index = 0; index < recipe.shapes.size(); index++)
         tensors.push_back(inputs.has(index) ? const_cast<void *>(inputs.tensors[index].data) : nullptr);
-    bool is_empty = false;
+    bool are_all_empty = true;
     for (size_t index = 0; index < recipe.output_shapes.size(); index++) {
         Numbers shape;
+        bool is_empty = false;
         for (const Numbers &term : recipe.output_shapes[index]) {
             shape.push_back(inputs.product(term));
             is_empty |= shape.back() == 0;
@@ -215,8 +216,9 @@ void call(const char *op_type, const Recipe &recipe, const Inputs &inputs, tbe_o
         const tbe_tensor wanted{recipe.output_dtypes[index].c_str(), static_cast<int32_t>(shape.size()), shape.data(), nullptr};
         tensors.push_back(output(context, static_cast<int>(index), &wanted));
         if (!tensors.back() && !is_empty) throw std::runtime_error(op_type + std::string(": no memory for an output"));
+        are_all_empty &= is_empty;
     }
-    if (is_empty) return;
+    if (are_all_empty) return;
     Numbers sizes;
     for (const Numbers &term : recipe.sizes) sizes.push_back(inputs.product(term));
     switch (tbe_launch(&recipe.kernel, sizes.data(), tensors.data(), recipe.scalars.data())) {

@@ -17,7 +17,8 @@ from typing import Any
 
 from tbe_ops.backends.cpu import kernels
 from tbe_ops.backends.cpu.launch import kernel_spec, scalars_of
-from tbe_ops.core.binding import Binding, Dim, Layout
+from tbe_ops.core.binding import Dim, Layout
+from tbe_ops.core.declarations import attributes_from_node
 from tbe_ops.core.errors import ArgumentError, ToolchainError
 from tbe_ops.operators.registry import operator_of
 
@@ -25,28 +26,30 @@ from tbe_ops.operators.registry import operator_of
 def answer(question: bytes, kept: Path) -> str:
     op_type, attributes, *inputs = json.loads(question)
     operator = operator_of(op_type)
+    declaration = operator.declaration
     layouts = [Layout(dtype, tuple(shape)) if dtype else None for dtype, *shape in inputs]
-    layouts += [None] * (len(operator.schema.inputs) - len(layouts))
+    layouts += [None] * (len(declaration.inputs) - len(layouts))
     try:
-        for tensor, layout in zip(operator.schema.inputs, layouts, strict=True):
-            if layout is None and not tensor.optional:
-                raise ArgumentError(f"{tensor.name} is missing")
-        binding = operator.bind(layouts, operator.options(attributes))
+        binding = operator.bind(layouts, attributes_from_node(declaration, attributes))
     except ArgumentError as error:
         raise ArgumentError(f"{operator.name}: {error}") from None
 
-    spec = kernel_spec(operator.schema, binding)
+    spec = kernel_spec(declaration, binding)
+    output_shapes = [
+        [_term(1, [dim]) if dim else _term(size) for dim, size in zip(dims, output.shape, strict=True)]
+        for dims, output in zip(binding.open_output_dims(), binding.outputs, strict=True)
+    ]
+    is_always_empty = all(_term(0) in shape for shape in output_shapes)
     # A copy, because the cache may be unusable, or be emptied before the bridge has loaded the kernel.
-    is_always_empty = 0 in _with_open_axes(binding.outputs[0], binding.open_axes[0])
     library = "" if is_always_empty else kernels.fetch_kernel(spec, lambda path: _copy_once(path, kept))
     factors = binding.view.factors
     recipe = [
         [_with_open_axes(layout, axes) for layout, axes in zip(layouts, binding.open_axes, strict=True)],
         [[*left, int(relation), *right] for left, relation, right in binding.conditions],
         [_term(1, factors[name]) if name in factors else _term(binding.view.sizes[name]) for name in spec.size_names],
-        scalars_of(operator.schema, binding),
+        scalars_of(declaration, binding),
         [output.dtype for output in binding.outputs],
-        [_output_shape(output, binding) for output in binding.outputs],
+        output_shapes,
     ]
     return f"{' '.join(map(_encode, recipe))}\n{library}"
 
@@ -58,12 +61,6 @@ def _copy_once(library: Path, folder: Path) -> Path:
 
 def _with_open_axes(layout: Layout | None, axes: Sequence[int]) -> list[int]:
     return [-1 if axis in axes else size for axis, size in enumerate(layout.shape if layout else ())]
-
-
-def _output_shape(output: Layout, binding: Binding) -> list[list[int]]:
-    return [
-        _term(1, [(0, axis)]) if axis in binding.open_axes[0] else _term(size) for axis, size in enumerate(output.shape)
-    ]
 
 
 def _term(constant: int, dims: Sequence[Dim] = ()) -> list[int]:

@@ -21,7 +21,7 @@ typedef struct {
 /* Gives the memory for output `index`, whose dtype and shape are in `output`. Null fails the call unless it is empty. */
 typedef void *(*tbe_output_fn)(void *context, int index, const tbe_tensor *output);
 
-/* Runs an operator of op_info, such as "FusedLayerNorm". `attributes` is a JSON object on one line, with op_info's
+/* Runs a declared operator, such as "FusedLayerNorm". `attributes` is a JSON object on one line, with the declared
    names. Returns null, or a message that stays valid until this thread's next call. */
 const char *tbe_call(const char *op_type, const char *attributes, const tbe_tensor *inputs, int input_count,
                      tbe_output_fn output, void *context);

@@ -1,4 +1,4 @@
-"""`tbe-ops run`: a subcommand for each operator, made from its public function's signature and its schema."""
+"""`tbe-ops run`: a subcommand for each operator, made from its public function's signature and its declaration."""
 
 import inspect
 from functools import partial
@@ -14,7 +14,6 @@ from tbe_ops.core.files import check_outputs
 if TYPE_CHECKING:
     import numpy as np
 
-    from tbe_ops.core.op_schema import TensorSchema
     from tbe_ops.operators.registry import Operator
 
 _SKIP = "none"
@@ -27,7 +26,7 @@ class _Operators(click.Group):
         return list(operators())
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
-        from tbe_ops.operators.judging import find_operator
+        from tbe_ops.operators.registry import find_operator
 
         return _command(find_operator(cmd_name))
 
@@ -48,9 +47,9 @@ def run(as_json: bool) -> None:
 
 
 def _command(operator: "Operator") -> click.Command:
-    schema = operator.schema
-    tensors = {tensor.name for tensor in schema.inputs}
-    choices = {attribute.name: attribute.choices for attribute in schema.attributes}
+    declaration = operator.declaration
+    tensors = {tensor.name for tensor in declaration.inputs}
+    choices = {attribute.keyword: attribute.choices or None for attribute in declaration.attributes}
     parameters: list[click.Parameter] = []
     for name, parameter in inspect.signature(operator.function).parameters.items():
         flag, default = f"--{name.replace('_', '-')}", parameter.default
@@ -67,11 +66,11 @@ def _command(operator: "Operator") -> click.Command:
             type=Path,
             multiple=True,
             required=True,
-            help=f"Where to write {', and if repeated, '.join(tensor.name for tensor in schema.outputs)}.",
+            help=f"Where to write {', and if repeated, '.join(tensor.name for tensor in declaration.outputs)}.",
         ),
         click.Option(
             ["--cast"],
-            type=click.Choice(sorted(set(schema.inputs[0].dtypes))),
+            type=click.Choice(sorted(set(declaration.dtypes_of(declaration.inputs[0].name)))),
             help="Convert the inputs, other than indices, to this dtype first.",
         ),
     ]
@@ -100,15 +99,18 @@ def _integers_or_text(text: object) -> object:
 def _run(operator: "Operator", outputs: tuple[Path, ...], cast: str | None, as_json: bool, **arguments: Any) -> None:
     from tbe_ops.cli import npy
 
-    names = [tensor.name for tensor in operator.schema.outputs]
+    names = [tensor.name for tensor in operator.declaration.outputs]
     if len(outputs) > len(names):
         raise ArgumentError(f"{operator.name} writes only {' and '.join(names)}, but -o names {len(outputs)} files")
     check_outputs(outputs)
-    for tensor in operator.schema.inputs:
+    for tensor in operator.declaration.inputs:
         path = arguments[tensor.name]
         if path == _SKIP and not tensor.optional:
             raise ArgumentError(f"{operator.name} cannot skip {tensor.name}; give a .npy file")
-        arguments[tensor.name] = None if path in (None, _SKIP) else _convert(npy.load(Path(path)), path, tensor, cast)
+        dtypes = operator.declaration.dtypes_of(tensor.name)
+        arguments[tensor.name] = (
+            None if path in (None, _SKIP) else _convert(npy.load(Path(path)), path, tensor.name, dtypes, cast)
+        )
 
     result = operator.function(**arguments)
     arrays = dict(zip(outputs, result if isinstance(result, tuple) else (result,), strict=False))
@@ -125,10 +127,10 @@ def _run(operator: "Operator", outputs: tuple[Path, ...], cast: str | None, as_j
             click.echo("Wrote {name} to {path}: {dtype} {shape}".format(**output))
 
 
-def _convert(array: "np.ndarray", path: str, tensor: "TensorSchema", cast: str | None) -> "np.ndarray":
+def _convert(array: "np.ndarray", path: str, name: str, dtypes: list[str], cast: str | None) -> "np.ndarray":
     import numpy as np
 
-    fitting = sorted(set(tensor.dtypes))
+    fitting = sorted(dtypes)
     castable = "float32" in fitting and (array.dtype.kind in "biuf" or array.dtype.name in fitting)
     if cast and castable:
         with np.errstate(over="ignore"):
@@ -140,5 +142,5 @@ def _convert(array: "np.ndarray", path: str, tensor: "TensorSchema", cast: str |
         advice = f"save it with array.astype({fitting[-1]!r})" + (", or pass --cast float32" if castable else "")
         if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
             advice = "save an array of real numbers"
-        raise ArgumentError(f"{path} holds {array.dtype}, and {tensor.name} takes {', '.join(fitting)}: {advice}")
+        raise ArgumentError(f"{path} holds {array.dtype}, and {name} takes {', '.join(fitting)}: {advice}")
     return array

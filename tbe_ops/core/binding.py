@@ -1,22 +1,20 @@
 """One call of an operator, worked out from its tensors' layouts and its options before any data is touched."""
 
 import math
-import numbers
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from tbe_ops.core.declarations import SAME, Attribute, Declaration, Sizes, forms, refusing, shapes
 from tbe_ops.core.errors import ArgumentError
-from tbe_ops.core.formats import BLOCKED_FORMATS, Shape, is_transposed, storage_shape
+from tbe_ops.core.formats import BLOCKED_FORMATS, Shape
 from tbe_ops.core.kernel_spec import TensorSpec
-from tbe_ops.core.op_schema import AttributeSchema, OpSchema
+from tbe_ops.core.storage import is_transposed, storage_shape
 
 Arrays = tuple[Any, ...]  # dense NumPy arrays, or None for an absent input
-
-_FLOAT32_MAX = np.finfo("float32").max.item()
 
 
 @dataclass(frozen=True)
@@ -24,7 +22,7 @@ class Layout:
     """All there is to know about a tensor but its values."""
 
     dtype: str
-    shape: Shape  # logical
+    shape: Shape  # logical; `infer` also takes -1 for an unknown size
     format: str = "ND"
     ori_format: str = "ND"
 
@@ -56,6 +54,8 @@ class Relation(IntEnum):
     IS_ONE_OR_EQUALS = 2
 
 
+_RELATIONS = {shapes.AT_LEAST: Relation.IS_AT_LEAST, shapes.ONE_OR_EQUAL: Relation.IS_ONE_OR_EQUALS}
+
 Dim = tuple[int, int]  # an input and one of its axes
 Condition = tuple[Dim, Relation, Dim]
 
@@ -75,10 +75,10 @@ class KernelView:
 @dataclass(frozen=True)
 class Binding:
     outputs: tuple[Layout, ...]
-    attributes: Mapping[str, object]  # by op_info's names
+    attributes: Mapping[str, object]  # by their declared names
     rows: int
     view: KernelView
-    # The logical axes of each input that a binary leaves open. The outputs follow the first input.
+    # The logical axes of each input that a binary leaves open.
     open_axes: tuple[Sequence[int], ...]
     # What must hold between open axes for this binding to serve other sizes of them.
     conditions: Sequence[Condition] = ()
@@ -86,28 +86,100 @@ class Binding:
     alternative_inputs: tuple[Layout | None, ...] | None = None
     prepare: Callable[[Arrays], Arrays] | None = None  # checks values, or lays small inputs out as the kernel needs
     finish: Callable[[Arrays], None] | None = None  # completes the results in place
+    # For each axis of each output, the axis of an input that it equals, if any. By default that of the first input.
+    output_dims: Sequence[Sequence[Dim | None]] = ()
+
+    def open_output_dims(self) -> list[list[Dim | None]]:
+        """For each axis of each output, the open axis of an input that it follows, or None if it is fixed."""
+        followed = self.output_dims or [[(0, axis) for axis in range(len(output.shape))] for output in self.outputs]
+        return [[dim if dim and dim[1] in self.open_axes[dim[0]] else None for dim in dims] for dims in followed]
 
 
-def check_dtypes(schema: OpSchema, inputs: Sequence[Layout | None], output_dtype: str | None = None) -> None:
-    """Refuse what op_info does not list, naming the first tensor that no combination fits."""
-    given = [(tensor, layout.dtype) for tensor, layout in zip(schema.inputs, inputs, strict=True) if layout]
-    if output_dtype:
-        given.append((schema.outputs[0], output_dtype))
-    combinations = list(range(len(schema.inputs[0].dtypes)))
-    for tensor, dtype in given:
-        fitting = list(dict.fromkeys(tensor.dtypes[index] for index in combinations))
-        if dtype not in fitting:
-            first, first_dtype = given[0]
-            context = "" if tensor is first else f"with {first.name} in {first_dtype} "
-            allowed = " or ".join(fitting)
-            if tensor in schema.outputs:
-                raise ArgumentError(f"out_dtype is {dtype}; {context}it must be {allowed}")
-            example = "float32" if "float32" in fitting else fitting[0]
-            raise ArgumentError(
-                f"{tensor.name} has dtype {dtype}; {context}it must be {allowed} "
-                f'(convert it with {tensor.name}.astype("{example}"))'
-            )
-        combinations = [index for index in combinations if tensor.dtypes[index] == dtype]
+class Inference(NamedTuple):
+    outputs: tuple[Layout, ...]
+    sizes: Sizes
+
+
+def infer(declaration: Declaration, inputs: Sequence[Layout | None], attributes: Mapping[str, Any]) -> Inference:
+    """Check the inputs, whose sizes may be unknown, and describe the outputs. `attributes` are checked already."""
+    given = {each.name: layout for each, layout in zip(declaration.inputs, inputs, strict=True) if layout}
+    dtypes = output_dtypes(declaration, [layout.dtype if layout else None for layout in inputs], attributes)
+    with refusing():
+        sizes = Sizes(declaration, {name: layout.shape for name, layout in given.items()}, attributes)
+    outputs = []
+    for output, dtype in zip(declaration.outputs, dtypes, strict=True):
+        model = given.get(output.forms[0].source, Layout(dtype, ()))  # what is like an input is stored like it
+        outputs.append(replace(model, dtype=dtype, shape=sizes.shape(output.name)))
+    return Inference(tuple(outputs), sizes)
+
+
+def output_dtypes(declaration: Declaration, dtypes: Sequence[str | None], attributes: Mapping[str, Any]) -> list[str]:
+    """The part of `infer` that needs no shapes."""
+    given = {each.name: dtype for each, dtype in zip(declaration.inputs, dtypes, strict=True) if dtype}
+    if missing := [each.name for each in declaration.inputs if not each.optional and each.name not in given]:
+        raise ArgumentError(f"{missing[0]} is missing")
+    with refusing():
+        return declaration.output_dtypes(given, attributes)
+
+
+def bind_declared(declaration: Declaration, inputs: Sequence[Layout | None], attributes: Mapping[str, Any]) -> Binding:
+    """All that follows from the declaration. The view is that of plain tensors: a format needs its operator's own."""
+    outputs, sizes = infer(declaration, inputs, attributes)
+    symbols = [sizes.symbols.get(each.name, []) for each in declaration.inputs]
+    fixed = {*sizes.constants, *declaration.known_on_chip, *declaration.known_on_cpu}
+    conditions: list[Condition] = [
+        ((place, axis), Relation.EQUALS, origin)
+        for place, own in enumerate(symbols)
+        for axis, symbol in enumerate(own)
+        if (origin := sizes.origin(symbol)) and origin != (place, axis)
+    ]
+    for symbol, relation, other in sizes.bounds:
+        if (left := sizes.origin(symbol)) and (right := sizes.origin(other)):
+            conditions.append((left, _RELATIONS[relation], right))
+
+    attributes = dict(sizes.attributes)
+    dtypes = {each.name: layout.dtype for each, layout in zip(declaration.inputs, inputs, strict=True) if layout}
+    for output, layout in zip(declaration.outputs, outputs, strict=True):
+        if output.dtype_attribute and layout.dtype == output.fitting_dtypes(dtypes)[0]:
+            attributes[output.dtype_attribute] = SAME  # one kernel for both spellings
+    return Binding(
+        outputs=outputs,
+        attributes=attributes,
+        rows=math.prod(sizes.shape(declaration.inputs[0].name)[:-1]),
+        view=_plain_view(declaration, [*inputs, *outputs], sizes),
+        open_axes=tuple([axis for axis, symbol in enumerate(own) if symbol not in fixed] for own in symbols),
+        conditions=conditions,
+        output_dims=[list(map(sizes.origin, sizes.symbols[output.name])) for output in declaration.outputs],
+    )
+
+
+def _plain_view(declaration: Declaration, layouts: Sequence[Layout | None], sizes: Sizes) -> KernelView:
+    """`...` becomes one axis, unless an attribute numbers the axes. So does a shape of no axes."""
+    merges = sizes.any_axes is not None and not any(each.axes_of for each in declaration.attributes)
+    constants = {*sizes.constants, *declaration.known_on_cpu}
+    members = {symbol: [symbol] for symbol in sizes.values if symbol not in constants}
+    members[forms.ANY_AXES] = sizes.any_axes or []
+
+    specs = []
+    for tensor, layout in zip(declaration.tensors, layouts, strict=True):
+        names = sizes.merged_symbols.get(tensor.name, []) if merges else sizes.symbols.get(tensor.name, [])
+        shape = tuple(sizes.values[name] if name in constants else name for name in names)
+        specs.append(TensorSpec(layout.dtype, shape or (1,)) if layout else None)
+    return KernelView(
+        inputs=tuple(specs[: len(declaration.inputs)]),
+        outputs=tuple(filter(None, specs[len(declaration.inputs) :])),
+        sizes={name: math.prod(sizes.values[symbol] for symbol in own) for name, own in members.items()},
+        factors={name: list(filter(None, map(sizes.origin, own))) for name, own in members.items()},
+    )
+
+
+def check_dtypes(declaration: Declaration, inputs: Sequence[Layout | None], output_dtype: str | None = None) -> None:
+    """Name the first tensor whose dtype the declaration does not allow."""
+    dtypes = [*(layout.dtype if layout else None for layout in inputs), output_dtype]
+    with refusing():
+        declaration.check_dtypes(
+            {t.name: dtype for t, dtype in zip(declaration.tensors, dtypes, strict=False) if dtype}
+        )
 
 
 def check_plain(**layouts: Layout | None) -> None:
@@ -116,40 +188,12 @@ def check_plain(**layouts: Layout | None) -> None:
             raise ArgumentError(f"{name} is in {layout.format}; it must be a plain array (see to_nd)")
 
 
-def choice(schema: OpSchema, name: str, value: object) -> Any:
-    """`value`, if op_info lists it for the attribute."""
-    (choices,) = (attribute.choices or () for attribute in schema.attributes if attribute.name == name)
-    if not isinstance(value, str) or value not in choices:
-        raise ArgumentError(f"{name} is {value!r}; it must be {' or '.join(map(repr, choices))}")
-    return value
-
-
-def integer(name: str, value: object, least: int | None = None) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise ArgumentError(f"{name} is {value!r}; it must be an integer")
-    if least is not None and int(value) < least:
-        raise ArgumentError(f"{name} is {value}; it must be at least {least}")
-    return int(value)
-
-
-def flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise ArgumentError(f"{name} is {value!r}; it must be True or False")
-    return bool(value)
-
-
 def finite(name: str, value: object) -> float:
     """A number from 0 up to the largest float32."""
-    number: Any = value.item() if isinstance(value, np.generic) else value
-    if isinstance(number, bool) or not isinstance(number, int | float) or not 0 <= number <= _FLOAT32_MAX:
-        raise ArgumentError(f"{name} is {value!r}; it must be a finite number that is not negative")
-    return float(number)
+    return checked(Attribute(name, float, least=0), value)
 
 
-def attribute_value(schema: OpSchema, attribute: AttributeSchema, option: Any) -> Any:
-    """A keyword argument, checked, as a graph node's attribute: axes, a choice, a flag or a float."""
-    if attribute.type == "listInt":
-        return tuple(integer("axis", axis) for axis in (option if isinstance(option, tuple | list) else [option]))
-    if attribute.type == "str":
-        return choice(schema, attribute.name, option)
-    return flag(attribute.name, option) if attribute.type == "bool" else finite(attribute.name, option)
+def checked(attribute: Attribute, value: object) -> Any:
+    """An argument of a function or a layer that is no operator's attribute, held to the same rules."""
+    with refusing():
+        return attribute.checked(value.item() if isinstance(value, np.generic) else value)

@@ -8,9 +8,8 @@ import numpy as np
 
 from tbe_ops.core.arrays import as_array
 from tbe_ops.core.errors import ArgumentError
+from tbe_ops.core.storage import BLOCK, IMAGE_FORMATS, arrange, axis_order, is_transposed, storage_shape
 
-BLOCK = 16  # C0, and the side of a fractal
-IMAGE_FORMATS = ("NCHW", "NHWC")
 PLAIN_FORMATS = ("ND", *IMAGE_FORMATS)
 BLOCKED_FORMATS = ("NC1HWC0", "FRACTAL_NZ")
 
@@ -53,26 +52,6 @@ def holding(like: Tensor, arrays: tuple[Any, ...]) -> tuple[Tensor, ...]:
     return tensors
 
 
-def blocks(size: int) -> int:
-    return -(-size // BLOCK)
-
-
-def storage_shape(shape: Shape, format: str, ori_format: str) -> Shape:
-    if format == "FRACTAL_NZ":
-        return (*shape[:-2], blocks(shape[-1]), blocks(shape[-2]), BLOCK, BLOCK)
-    if format == "NC1HWC0":
-        n, c, h, w = (shape[axis] for axis in axis_order(ori_format, "NCHW"))
-        return n, blocks(c), h, w, BLOCK
-    if is_transposed(format, ori_format):
-        return tuple(shape[axis] for axis in axis_order(ori_format, format))
-    return shape
-
-
-def axis_order(source: str, target: str) -> list[int]:
-    """The transposition from one image format to another."""
-    return [source.index(axis) for axis in target]
-
-
 def to_format(x: Any, format: str, *, ori_format: str | None = None) -> Tensor:
     """A copy of x stored in `format`, padded with zeros.
 
@@ -85,22 +64,6 @@ def to_format(x: Any, format: str, *, ori_format: str | None = None) -> Tensor:
     array = to_nd(x) if isinstance(x, Tensor) else as_array(x, "to_format: x")
     _check_format("to_format", array.shape, format, ori_format)
     return Tensor(arrange(array, format, ori_format), format, array.shape, ori_format)
-
-
-def arrange(array: np.ndarray, format: str, ori_format: str) -> np.ndarray:
-    """The storage of `array`, as a new array."""
-    stored = storage_shape(array.shape, format, ori_format)
-    if format == "NC1HWC0":
-        n, c1, h, w, _ = stored
-        padded = _padded(array.transpose(axis_order(ori_format, "NCHW")), (n, c1 * BLOCK, h, w))
-        return padded.reshape(n, c1, BLOCK, h, w).transpose(0, 1, 3, 4, 2).copy()
-    if format == "FRACTAL_NZ":
-        *batch, n1, m1, _, _ = stored
-        padded = _padded(array, (*batch, m1 * BLOCK, n1 * BLOCK))
-        return np.moveaxis(padded.reshape(*batch, m1, BLOCK, n1, BLOCK), -2, -4).copy()
-    if is_transposed(format, ori_format):
-        return array.transpose(axis_order(ori_format, format)).copy()
-    return array.copy()
 
 
 def to_nd(tensor: Tensor | Any) -> np.ndarray:
@@ -119,18 +82,6 @@ def to_nd(tensor: Tensor | Any) -> np.ndarray:
     elif is_transposed(tensor.format, tensor.ori_format):
         data = data.transpose(axis_order(tensor.format, tensor.ori_format))
     return np.array(data[tuple(map(slice, tensor.ori_shape))], order="C")
-
-
-def is_transposed(format: str, ori_format: str) -> bool:
-    return {format, ori_format} == set(IMAGE_FORMATS)
-
-
-def _padded(array: np.ndarray, shape: Shape) -> np.ndarray:
-    if array.shape == shape:
-        return array
-    padded = np.zeros(shape, array.dtype)
-    padded[tuple(map(slice, array.shape))] = array
-    return padded
 
 
 def _check_format(caller: str, shape: Shape, format: str, ori_format: str) -> None:

@@ -20,7 +20,7 @@ class KernelSpec:
     op_type: str
     inputs: tuple[TensorSpec | None, ...]
     outputs: tuple[TensorSpec, ...]
-    # In op_info's order. The type `float` in place of a value stands for a number given at run time.
+    # In their declared order. The type `float` in place of a value stands for a number given at run time.
     attributes: tuple[object, ...]
 
     @property

@@ -1,6 +1,8 @@
 """The cases of `tbe-ops check`, written for CANN's own `msopst` and `atc --singleop`."""
 
+import inspect
 import json
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from tbe_ops import reference
 from tbe_ops.backends.sim.binaries import Descriptor, cann_arguments
-from tbe_ops.core.binding import Binding, Layout
+from tbe_ops.core import storage
+from tbe_ops.core.binding import Binding
 from tbe_ops.core.cases import Case
 from tbe_ops.core.chips import CHIPS, Chip
-from tbe_ops.core.formats import Tensor, arrange
-from tbe_ops.deploy.golden import golden_source
-from tbe_ops.operators.judging import logical, plan
+from tbe_ops.core.formats import Tensor
+from tbe_ops.core.storage import arrange
+from tbe_ops.deploy import golden
+from tbe_ops.operators.judging import input_layouts, logical, plan, with_defaults
 from tbe_ops.operators.registry import Operator
 
 _ATTRIBUTE_TYPES = {"int": "int", "float": "float", "bool": "bool", "str": "string", "listInt": "list_int"}
@@ -48,10 +51,10 @@ class ChipCase:
 
     @property
     def dtype(self) -> str:
-        return logical(self.case.arguments["x"]).dtype.name
+        return logical(self.case.arguments[self.operator.declaration.inputs[0].name]).dtype.name
 
     def given_inputs(self) -> dict[str, Descriptor]:
-        pairs = zip(self.operator.schema.inputs, self.actual, strict=False)
+        pairs = zip(self.operator.declaration.inputs, self.actual, strict=False)
         return {tensor.name: descriptor for tensor, descriptor in pairs if descriptor}
 
 
@@ -59,11 +62,10 @@ def chip_cases(chip: Chip, names: Sequence[str] = ()) -> list[ChipCase]:
     """Each case that the chip can run, once with known shapes and once with open ones."""
     found = []
     for operator, case in plan(names, chip):
-        tensors = [tensor.name for tensor in operator.schema.inputs]
-        layouts = [_layout(case.arguments.get(name)) for name in tensors]
-        binding = operator.bind(layouts, case.arguments)
+        layouts = input_layouts(operator, case.arguments)
+        binding = operator.bind_call(layouts, case.arguments)
         static, dynamic = (
-            cann_arguments(operator.schema, layouts, binding, chip, dynamic=is_dynamic)[
+            cann_arguments(operator.declaration, layouts, binding, chip, dynamic=is_dynamic)[
                 : len(layouts) + len(binding.outputs)
             ]
             for is_dynamic in (False, True)
@@ -79,21 +81,25 @@ def cases_folder(vendor: Path, chip: Chip) -> Path:
 
 
 def write_cases(vendor: Path) -> None:
-    """Write `testcases/` in a vendor folder: the inputs, and for each family of chips its case files and golden.py."""
+    """Write `testcases/`: the inputs, the references, and for each family of chips its case files and golden.py."""
+    references = vendor / "testcases" / golden.REFERENCES_FOLDER
+    references.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(storage.__file__, references / "storage.py")
     for chip in {chip.short_name: chip for chip in CHIPS.values()}.values():
         folder = cases_folder(vendor, chip)
         (folder.parent / "data").mkdir(parents=True, exist_ok=True)
         folder.mkdir(exist_ok=True)
         cases = chip_cases(chip)
-        functions = []
-        for stem in dict.fromkeys(case.operator.stem for case in cases):
-            own = [case for case in cases if case.operator.stem == stem]
+        for stem in dict.fromkeys(case.operator.declaration.stem for case in cases):
+            own = [case for case in cases if case.operator.declaration.stem == stem]
             write_json(folder / f"{stem}_msopst.json", [_msopst_entry(case) for case in own])
             write_json(folder / f"{stem}_singleop.json", [singleop_entry(case) for case in own])
-            functions.append(getattr(reference.load(stem), own[0].operator.name))
+            shutil.copyfile(
+                inspect.getfile(own[0].operator.required_part("reference")), references / f"{own[0].operator.family}.py"
+            )
         static = [case for case in cases if not case.is_dynamic]
-        source = golden_source(functions, {case.base_name: _golden_entry(case) for case in static})
-        (folder / "golden.py").write_text(source, encoding="utf-8")
+        write_json(folder / golden.CASES_FILE, {case.base_name: _golden_entry(case) for case in static})
+        shutil.copyfile(golden.__file__, folder / "golden.py")
         for case in static:
             for name, descriptor in case.given_inputs().items():
                 _stored(case.case.arguments[name], descriptor).tofile(folder.parent / _data_file(case, name))
@@ -125,16 +131,16 @@ def _msopst_entry(case: ChipCase) -> dict[str, Any]:
 
 
 def _entry(case: ChipCase, descriptors: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    schema = case.operator.schema
-    tensors = zip(schema.inputs + schema.outputs, descriptors, strict=True)
+    declaration = case.operator.declaration
+    tensors = zip(declaration.tensors, descriptors, strict=True)
     named = [{"name": tensor.name, **descriptor} for tensor, descriptor in tensors]
     return {
-        "op": schema.op_type,
-        "input_desc": named[: len(schema.inputs)],
-        "output_desc": named[len(schema.inputs) :],
+        "op": declaration.op_type,
+        "input_desc": named[: len(declaration.inputs)],
+        "output_desc": named[len(declaration.inputs) :],
         "attr": [
             {"name": each.name, "type": _ATTRIBUTE_TYPES[each.type], "value": case.binding.attributes[each.name]}
-            for each in schema.attributes
+            for each in declaration.attributes
         ],
     }
 
@@ -155,14 +161,15 @@ def _describe(descriptor: Descriptor | None, origin: str) -> dict[str, Any]:
 
 
 def _golden_entry(case: ChipCase) -> dict[str, Any]:
-    arguments, tensors = case.case.arguments, {tensor.name for tensor in case.operator.schema.inputs}
+    arguments = with_defaults(case.operator, case.case.arguments)
     return {
+        "module": case.operator.family,
         "function": case.operator.name,
         "inputs": {
             name: (logical(arguments[name]).shape, (tuple(given["ori_shape"]), given["format"], given["ori_format"]))
             for name, given in case.given_inputs().items()
         },
-        "options": {name: value for name, value in arguments.items() if name not in tensors},
+        "options": {name: value for name, value in arguments.items() if name not in case.given_inputs()},
         "outputs": [(layout.dtype, layout.format, layout.ori_format) for layout in case.binding.outputs],
     }
 
@@ -176,12 +183,6 @@ def _stored(value: Any, descriptor: Descriptor) -> np.ndarray:
     if isinstance(value, Tensor):
         return value.data
     return arrange(value.reshape(descriptor["ori_shape"]), descriptor["format"], descriptor["ori_format"])
-
-
-def _layout(value: Any) -> Layout | None:
-    if isinstance(value, Tensor):
-        return Layout(value.data.dtype.name, value.ori_shape, value.format, value.ori_format)
-    return None if value is None else Layout(value.dtype.name, value.shape)
 
 
 def _slug(label: str) -> str:

@@ -75,7 +75,7 @@ def batches(cases: Sequence[ChipCase]) -> list[list[ChipCase]]:
     """The cases that share one start of a tool. bfloat16 goes apart, as msopst needs TensorFlow for it."""
     grouped: dict[tuple[str, bool], list[ChipCase]] = {}
     for case in cases:
-        grouped.setdefault((case.operator.stem, case.dtype == "bfloat16"), []).append(case)
+        grouped.setdefault((case.operator.declaration.stem, case.dtype == "bfloat16"), []).append(case)
     return list(grouped.values())
 
 
@@ -135,7 +135,7 @@ class Checker:
 
     def _run(self, outcomes: Sequence[Outcome], folder: Path) -> None:
         folder.mkdir()
-        chip, stem = outcomes[0].chip, outcomes[0].case.operator.stem
+        chip, stem = outcomes[0].chip, outcomes[0].case.operator.declaration.stem
         # msopst's -c takes at most 256 characters, so the chosen cases get a file of their own, beside their data.
         packaged = cases_folder(self._vendor, chip) / f"{stem}_msopst.json"
         case_file = packaged.with_name(f"{folder.parent.name}_chosen.json")

@@ -1,4 +1,4 @@
-"""The C++ and the build scripts: files of native/ as they are, and files of templates/ filled from op_info/."""
+"""The C++ and the build scripts: files of cpp/ as they are, and files of templates/ filled from the declarations."""
 
 from collections.abc import Iterable
 from functools import cache
@@ -8,8 +8,7 @@ from typing import Any
 import jinja2
 
 from tbe_ops._version import __version__
-from tbe_ops.core.op_schema import AttributeSchema, TensorSchema
-from tbe_ops.deploy.host_rules import load_rules
+from tbe_ops.core.declarations import DTYPES, Attribute, Declaration, declarations
 
 ONNX_OPSETS = range(11, 24)
 
@@ -36,11 +35,17 @@ _ATTRIBUTE_TYPES = {
 
 def generate(name: str) -> str:
     """The text of one source file."""
-    native = _FOLDER / "native" / name
-    if native.exists():
-        return native.read_text(encoding="utf-8")
+    plain = _FOLDER / "cpp" / name
+    if plain.exists():
+        return plain.read_text(encoding="utf-8")
     template = _environment().get_template(f"{name}.j2")
-    return template.render(rules=load_rules(), version=__version__, opsets=ONNX_OPSETS, types=_ATTRIBUTE_TYPES)
+    return template.render(
+        declarations=list(declarations().values()),
+        dtypes=DTYPES,
+        version=__version__,
+        opsets=ONNX_OPSETS,
+        types=_ATTRIBUTE_TYPES,
+    )
 
 
 def write_sources(folder: Path, names: Iterable[str]) -> None:
@@ -59,17 +64,34 @@ def cpp_literal(value: Any) -> str:
     return f"{value!r}F" if isinstance(value, float) else str(value).lower()
 
 
-def _cann_dtypes(tensor: TensorSchema) -> str:
-    names = ({"float32": "float", "bfloat16": "bf16"}.get(dtype, dtype) for dtype in dict.fromkeys(tensor.dtypes))
+def _forms(declaration: Declaration) -> list[list[Any]]:
+    """With the members of shapes.h's Form."""
+    axes_of = {each.name: each.axes_of for each in declaration.attributes}
+    return [
+        [
+            tensor.name,
+            form.terms,
+            *((axes_of[form.source], form.source) if form.source in axes_of else (form.source, "")),
+            form.named_axes,
+            form.other_axes,
+            [(fact, value if isinstance(value, str) else cpp_literal(value)) for fact, value in form.conditions],
+        ]
+        for tensor in declaration.tensors
+        for form in tensor.forms
+    ]
+
+
+def _cann_dtypes(dtypes: Iterable[str]) -> str:
+    names = ({"float32": "float", "bfloat16": "bf16"}.get(dtype, dtype) for dtype in dtypes)
     return ", ".join(f"DT_{name.upper()}" for name in names)
 
 
-def _tensorflow_type(tensor: TensorSchema) -> str:
-    names = ({"float32": "float", "float16": "half"}.get(dtype, dtype) for dtype in dict.fromkeys(tensor.dtypes))
-    return f"T_{tensor.name}: {{{', '.join(names)}}}"
+def _tensorflow_type(tensor: str, declaration: Declaration) -> str:
+    names = ({"float32": "float", "float16": "half"}.get(dtype, dtype) for dtype in declaration.dtypes_of(tensor))
+    return f"T_{tensor}: {{{', '.join(names)}}}"
 
 
-def _tensorflow_attribute(attribute: AttributeSchema) -> str:
+def _tensorflow_attribute(attribute: Attribute) -> str:
     def spell(value: Any) -> str:
         if isinstance(value, tuple):
             return f"[{', '.join(map(spell, value))}]"
@@ -78,7 +100,7 @@ def _tensorflow_attribute(attribute: AttributeSchema) -> str:
     kind = _ATTRIBUTE_TYPES[attribute.type]["tensorflow"]
     if attribute.type == "str" and attribute.choices:
         kind = f"{{{', '.join(map(spell, attribute.choices))}}}"
-    return f"{attribute.name}: {kind}" + ("" if attribute.default is None else f" = {spell(attribute.default)}")
+    return f"{attribute.name}: {kind}" + ("" if attribute.is_required else f" = {spell(attribute.default)}")
 
 
 @cache
@@ -92,6 +114,7 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters.update(
         cpp=cpp_literal,
+        forms=_forms,
         cann_dtypes=_cann_dtypes,
         tensorflow_type=_tensorflow_type,
         tensorflow_attribute=_tensorflow_attribute,

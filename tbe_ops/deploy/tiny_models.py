@@ -33,8 +33,8 @@ def onnx_model(cases: Sequence[ChipCase]) -> bytes:
     for case in cases:
         inputs, outputs = _tensors(case)
         node = _field(1, list(inputs)) + _field(2, list(outputs))
-        node += _field(3, case.operator.name) + _field(4, case.operator.schema.op_type)
-        for attribute in case.operator.schema.attributes:
+        node += _field(3, case.operator.name) + _field(4, case.operator.declaration.op_type)
+        for attribute in case.operator.declaration.attributes:
             number, kind = _ONNX_ATTRIBUTES[attribute.type]
             value = _field(number, _value(case, attribute.name, attribute.type))
             node += _field(5, _field(1, attribute.name) + value + _field(20, kind))
@@ -47,31 +47,29 @@ def onnx_model(cases: Sequence[ChipCase]) -> bytes:
 def graph_def(cases: Sequence[ChipCase]) -> bytes:
     nodes = []
     for case in cases:
-        schema, (inputs, outputs) = case.operator.schema, _tensors(case)
+        declaration, (inputs, outputs) = case.operator.declaration, _tensors(case)
         types = {name: _field(6, _TENSORFLOW_DTYPES[tensor["dtype"]]) for name, tensor in (inputs | outputs).items()}
         for name, tensor in inputs.items():
             shape = _field(7, _field(2, [_field(1, size) for size in tensor["shape"]]))
             nodes.append(_node_def(name, "Placeholder", [], {"dtype": types[name], "shape": shape}))
         attributes = {
-            f"T_{tensor.name}": types[_name(case, tensor.name)]
-            for tensor in schema.inputs + schema.outputs
-            if not tensor.optional
+            f"T_{tensor.name}": types[_name(case, tensor.name)] for tensor in declaration.tensors if not tensor.optional
         }
-        if optional := [_name(case, tensor.name) for tensor in schema.inputs if tensor.optional]:
+        if optional := [_name(case, tensor.name) for tensor in declaration.inputs if tensor.optional]:
             attributes["T_optional"] = _field(1, b"".join(types.get(name, b"") for name in optional))
-        for attribute in schema.attributes:
+        for attribute in declaration.attributes:
             value = _value(case, attribute.name, attribute.type)
             if attribute.type == "listInt":
                 attributes[attribute.name] = _field(1, _field(3, value))
             else:
                 attributes[attribute.name] = _field(_TENSORFLOW_ATTRIBUTES[attribute.type], value)
-        nodes.append(_node_def(case.operator.name, schema.op_type, list(inputs), attributes))
+        nodes.append(_node_def(case.operator.name, declaration.op_type, list(inputs), attributes))
     return _field(1, nodes)
 
 
 def _is_expressible(case: ChipCase) -> bool:
     """A framework has no blocked formats, and TensorFlow can leave out only the last inputs."""
-    leading = [tensor.name for tensor in case.operator.schema.inputs[: len(case.given_inputs())]]
+    leading = [tensor.name for tensor in case.operator.declaration.inputs[: len(case.given_inputs())]]
     is_plain = all(tensor["format"] == "ND" for tensor in case.actual if tensor)
     return is_plain and list(case.given_inputs()) == leading
 
@@ -81,8 +79,8 @@ def _name(case: ChipCase, tensor: str) -> str:
 
 
 def _tensors(case: ChipCase) -> tuple[dict[str, Descriptor], dict[str, Descriptor]]:
-    schema = case.operator.schema
-    outputs = zip(schema.outputs, case.actual[len(schema.inputs) :], strict=True)
+    declaration = case.operator.declaration
+    outputs = zip(declaration.outputs, case.actual[len(declaration.inputs) :], strict=True)
     return (
         {_name(case, name): given for name, given in case.given_inputs().items()},
         {_name(case, tensor.name): given for tensor, given in outputs if given},

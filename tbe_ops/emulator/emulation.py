@@ -1,9 +1,5 @@
 """Entering the stand-in, and the state of one visit."""
 
-import importlib
-import importlib.util
-import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,15 +9,13 @@ from typing import TYPE_CHECKING
 
 from tbe_ops.core.chips import Chip, find_chip
 from tbe_ops.core.errors import ArgumentError
-from tbe_ops.core.locations import IMPL
+from tbe_ops.core.locations import IMPL, import_impl
 from tbe_ops.emulator.tbe import modules
 
 if TYPE_CHECKING:
     from tbe_ops.emulator.tbe.common.op_context import OpContext
     from tbe_ops.emulator.tbe.kernel import Kernel
     from tbe_ops.emulator.tbe.tik.program import Program
-
-_IMPL_PACKAGE = "tbe_ops.impl"
 
 
 @dataclass
@@ -37,7 +31,6 @@ class Emulation:
 
 
 _current: ContextVar[Emulation] = ContextVar("emulation")
-_impl_lock = threading.Lock()
 
 
 @contextmanager
@@ -63,17 +56,9 @@ def current() -> Emulation:
     return emulation
 
 
-def load_impl(stem: str) -> ModuleType:
-    """Import `impl/<stem>.py` against the stand-in. Call it inside `emulate`."""
+def load_impl(name: str) -> ModuleType:
+    """Import a module of impl/, such as "idioms.program", against the stand-in. Call it inside `emulate`."""
     current()
-    if not (stem.isidentifier() and (IMPL / f"{stem}.py").is_file()):
-        raise ArgumentError(f"there is no operator file {stem}.py in {IMPL}")
-    with _impl_lock:
-        if _IMPL_PACKAGE not in sys.modules:
-            # In a checkout impl/ lies beside tbe_ops/, where an ordinary import would not look.
-            spec = importlib.util.spec_from_file_location(_IMPL_PACKAGE, IMPL / "__init__.py")
-            assert spec is not None and spec.loader is not None
-            package = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(package)
-            sys.modules[_IMPL_PACKAGE] = package
-    return importlib.import_module(f"{_IMPL_PACKAGE}.{stem}")
+    if not (all(map(str.isidentifier, name.split("."))) and (IMPL / f"{name.replace('.', '/')}.py").is_file()):
+        raise ArgumentError(f"there is no module {name} in {IMPL}")
+    return import_impl(name)

@@ -2,19 +2,16 @@
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tbe_ops.backends.sim.binaries import cann_arguments
+from tbe_ops.backends.sim.binaries import chip_refusal, describe
 from tbe_ops.core.binding import Layout
 from tbe_ops.core.chips import Chip, find_chip
+from tbe_ops.core.declarations import UNKNOWN, attributes_from_node, combinations_on
 from tbe_ops.core.errors import ArgumentError
 from tbe_ops.operators.registry import operator_of
 
-UNKNOWN = -1
-
-_ANY_SIZE = 1 << 20  # stands for every unknown size, so two unknown sizes count as equal
 _EASY_SIZE = 16  # stands for a size that may yet be fixed: one block, which every chip takes
 
 
@@ -51,19 +48,19 @@ def check_fused_nodes(model: Path, nodes: Sequence[FusedNode], chip: Chip, round
 
 
 def _chip_refusal(node: FusedNode, chip: Chip) -> str | None:
-    schema = operator_of(node.op_type).schema.for_chip(chip.short_name)
-    if schema is None:
+    declaration = operator_of(node.op_type).declaration
+    combinations = combinations_on(declaration, chip)
+    if not combinations:
         return "the chip lacks this operator"
-    known = [(tensor, given.dtype) for tensor, given in zip(schema.inputs, node.inputs, strict=False) if given]
-    if not any(all(tensor.dtypes[k] == dtype for tensor, dtype in known) for k in range(len(schema.inputs[0].dtypes))):
-        return "it has no kernel for " + ", ".join(f"{dtype} {tensor.name}" for tensor, dtype in known)
-    if not node.inputs or not all(given and given.shape is not None for given in node.inputs):
-        return None
+    known = {each.name: given.dtype for each, given in zip(declaration.inputs, node.inputs, strict=False) if given}
+    if not any(all(row[name][0] == dtype for name, dtype in known.items()) for row in combinations):
+        return "it has no kernel for " + ", ".join(f"{dtype} {name}" for name, dtype in known.items())
     inputs = [
-        Operand(given.dtype, [_EASY_SIZE if size == UNKNOWN else size for size in given.shape or ()])
-        for given in filter(None, node.inputs)
+        given
+        and Operand(given.dtype, given.shape and [_EASY_SIZE if size == UNKNOWN else size for size in given.shape])
+        for given in node.inputs
     ]
-    if refusal(node.op_type, inputs, node.attributes):  # then the guess at the sizes may be wrong
+    if refusal(node.op_type, inputs, node.attributes):  # then too little is known, or the guess at the sizes is wrong
         return None
     return refusal(node.op_type, inputs, node.attributes, chip.name)
 
@@ -71,37 +68,31 @@ def _chip_refusal(node: FusedNode, chip: Chip) -> str | None:
 def refusal(
     op_type: str, inputs: Sequence[Operand | None], attributes: Mapping[str, Any], soc: str | None = None
 ) -> str | None:
-    """Why the node is not valid by op_info or, given `soc`, not supported on that chip. None if it is fine.
+    """Why the declaration does not allow the node or, given `soc`, that chip does not run it. None if it is fine.
 
-    Inputs and attributes have op_info's order and names. Absent ones may be left out. An unknown size equals only
-    another unknown size: fill in those that you know, and make sure yourself that the rest agree.
+    Inputs and attributes have their declared order and names. Absent ones may be left out. An unknown size may equal
+    any other, so make sure yourself that those agree.
     """
-    operator = operator_of(op_type)
-    for tensor, operand in zip(operator.schema.inputs, inputs, strict=False):
+    declaration = operator_of(op_type).declaration
+    layouts: list[Layout | None] = [None] * len(declaration.inputs)
+    for place, (each, operand) in enumerate(zip(declaration.inputs, inputs, strict=False)):
         if operand and operand.shape is None:
-            return f"the rank of {tensor.name} is unknown"
-    operands = tuple(operand and Operand(operand.dtype, tuple(operand.shape or ())) for operand in inputs)
-    return _refusal(op_type, operands, tuple(operator.options(attributes).items()), soc and find_chip(soc).name)
+            return f"the rank of {each.name} is unknown"
+        layouts[place] = operand and Layout(operand.dtype, tuple(operand.shape or ()))
+    try:
+        checked = tuple(attributes_from_node(declaration, attributes).items())
+        return _refusal(op_type, tuple(layouts), checked, soc and find_chip(soc).name)
+    except ArgumentError as error:
+        return str(error)
 
 
 @functools.lru_cache(256)  # every layer of a model asks the same
 def _refusal(
-    op_type: str, inputs: tuple[Operand | None, ...], options: tuple[tuple[str, Any], ...], soc: str | None
+    op_type: str, inputs: tuple[Layout | None, ...], attributes: tuple[tuple[str, Any], ...], soc: str | None
 ) -> str | None:
     operator = operator_of(op_type)
-    layouts = [
-        operand and Layout(operand.dtype, tuple(_ANY_SIZE if size == UNKNOWN else size for size in operand.shape or ()))
-        for operand in (*inputs, *[None] * (len(operator.schema.inputs) - len(inputs)))
-    ]
-    try:
-        binding = operator.bind(layouts, dict(options))
-        if soc:
-            open_axes = tuple(
-                [axis for axis, size in enumerate(layout.shape if layout else ()) if size == _ANY_SIZE]
-                for layout in layouts
-            )
-            binding = replace(binding, open_axes=open_axes, alternative_inputs=None)
-            cann_arguments(operator.schema, layouts, binding, find_chip(soc), dynamic=True)
-    except ArgumentError as error:
-        return str(error).replace(str(_ANY_SIZE), str(UNKNOWN)).partition(" (convert it")[0]
-    return None
+    outputs, _ = operator.infer(inputs, dict(attributes))
+    if not soc:
+        return None
+    arguments = [*(layout and describe(layout) for layout in (*inputs, *outputs)), *(value for _, value in attributes)]
+    return chip_refusal(operator.declaration, arguments, find_chip(soc))

@@ -49,23 +49,29 @@ private:
     std::ostringstream text_;
 };
 
-// MindSpore does not tell shape inference how many inputs there are, so the node does.
-inline int InputCount(AotExtra *node) { return static_cast<int>(node->GetAttrInt("input_count")); }
+struct MindSporeNode {
+    AotExtra *node;
+
+    bool Get(const Rule::Attribute &attribute, bool *value) { return *value = node->GetAttrBool(attribute.name), true; }
+    bool Get(const Rule::Attribute &attribute, int64_t *value) { return *value = node->GetAttrInt(attribute.name), true; }
+    bool Get(const Rule::Attribute &attribute, std::string *value) { return *value = node->GetAttrStr(attribute.name), true; }
+    bool Get(const Rule::Attribute &attribute, Sizes *value) { return *value = node->GetAttrIntVec(attribute.name), true; }
+};
 
 inline Call CallOf(const Rule &rule, AotExtra *node) {
-    Call call;
-    for (const Rule::Attribute &attribute : rule.attributes) {
-        const std::string &name = attribute.name;
-        call.attributes[name] = !attribute.is_bool ? node->GetAttrStr(name) : node->GetAttrBool(name) ? "true" : "false";
-    }
+    Call call(/*on_chip=*/false);
+    ReadAttributes(rule, MindSporeNode{node}, &call);
     return call;
 }
 
-inline std::vector<Sizes> OutputShapes(const Rule &rule, int *ranks, int64_t **shapes, AotExtra *node) {
+// `absent` has a bit for each input that is left out before a later one.
+inline std::vector<Sizes> OutputShapes(const Rule &rule, int64_t absent, int *ranks, int64_t **shapes, AotExtra *node) {
     Call call = CallOf(rule, node);
-    for (int index = 0, count = InputCount(node); index < count; index++) {
+    // MindSpore does not tell shape inference how many inputs there are, so the node does.
+    for (int index = 0, place = 0, count = node->GetAttrInt("input_count"); index < count; index++, place++) {
+        while (absent >> place & 1) place++;
         const Sizes sizes(shapes[index], shapes[index] + ranks[index]);
-        call.inputs[rule.inputs.at(index).name] = sizes == Sizes{kUnknownRank} ? Shape{false, {}} : ShapeOf(sizes);
+        call.inputs[rule.inputs.at(place).name] = sizes == Sizes{kUnknownRank} ? Shape{false, {}} : ShapeOf(sizes);
     }
     std::vector<Shape> outputs;
     const std::string fault = InferShapes(rule, call, &outputs);
@@ -78,10 +84,11 @@ inline std::vector<Sizes> OutputShapes(const Rule &rule, int *ranks, int64_t **s
 inline std::vector<int> OutputTypes(const Rule &rule, const std::vector<int> &inputs, AotExtra *node) {
     const Call call = CallOf(rule, node);
     std::vector<int> result;
-    for (const Rule::Output &output : rule.outputs) {
-        const std::string dtype = OutputDtype(output, call);
-        result.push_back(dtype == "same" ? inputs.at(0) : DtypeIds().at(dtype));
+    std::map<std::string, int> ids = DtypeIds();
+    for (size_t place = 0; place < rule.inputs.size() && !rule.inputs[place].is_optional; place++) {
+        ids[rule.inputs[place].name] = inputs.at(place);
     }
+    for (const Rule::Output &output : rule.outputs) result.push_back(ids.at(OutputDtype(output, call)));
     return result;
 }
 
@@ -96,15 +103,18 @@ inline void PreferHugePages(const tbe_tensor &output) {
 }
 
 // `data`, `ranks`, `shapes` and `dtypes` list the inputs and then the outputs, which MindSpore has allocated.
-inline int Run(const Rule &rule, const Json &attributes, int count, void **data, int *ranks, int64_t **shapes,
-               const char **dtypes) {
+inline int Run(const Rule &rule, const Json &attributes, int64_t absent, int count, void **data, int *ranks,
+               int64_t **shapes, const char **dtypes) {
     // Looked up, because a saved graph can open this library in a process that has no bridge.
     const auto call = reinterpret_cast<decltype(&tbe_call)>(dlsym(RTLD_DEFAULT, "tbe_call"));
     if (!call) throw std::runtime_error(rule.op_type + ": import tbe_ops.mindspore before running this graph");
 
     std::vector<tbe_tensor> tensors;
-    for (int index = 0; index < count; index++) tensors.push_back({dtypes[index], ranks[index], shapes[index], data[index]});
-    const int input_count = count - static_cast<int>(rule.outputs.size());
+    for (int index = 0; index < count; index++) {
+        while (absent >> tensors.size() & 1) tensors.push_back({});
+        tensors.push_back({dtypes[index], ranks[index], shapes[index], data[index]});
+    }
+    const int input_count = static_cast<int>(tensors.size() - rule.outputs.size());
     std::for_each(tensors.begin() + input_count, tensors.end(), PreferHugePages);
     const tbe_output_fn allocated = [](void *outputs, int index, const tbe_tensor *wanted) -> void * {
         const tbe_tensor &output = static_cast<const tbe_tensor *>(outputs)[index];

@@ -8,7 +8,7 @@ from mindspore import Parameter, Tensor, nn, ops
 from mindspore.common.initializer import initializer
 
 from tbe_ops.mindspore.functions import add_layer_norm, add_rms_norm, gelu_matmul, layer_norm, rms_norm, rope
-from tbe_ops.operators.rope.binding import rope_tables
+from tbe_ops.operators.rope.tables import rope_tables
 
 
 def _suited(weight: Tensor, x: Tensor) -> Tensor:

@@ -16,10 +16,10 @@ import mindspore as ms
 from mindspore._c_expression.typing import type_to_type_id
 
 from tbe_ops import bridge
+from tbe_ops.core.declarations import DTYPES, declarations
 from tbe_ops.core.errors import ToolchainError
 from tbe_ops.core.files import replacing
-from tbe_ops.core.locations import OP_INFO, PACKAGE
-from tbe_ops.core.op_schema import load_schemas
+from tbe_ops.core.locations import IMPL, PACKAGE
 from tbe_ops.deploy import sources
 from tbe_ops.native import cache, host
 
@@ -33,7 +33,7 @@ def load() -> Path:
     if ":" in str(cache.directory().resolve()):
         raise ToolchainError(f"MindSpore cannot load from {cache.directory()}, which has a colon; set TBE_OPS_CACHE")
     bridge.load()
-    digest = cache.source_digest(_FOLDER, bridge.INCLUDE, PACKAGE / "deploy", OP_INFO)
+    digest = cache.source_digest(_FOLDER, bridge.INCLUDE, PACKAGE / "deploy", IMPL)
     return cache.fetch("mindspore", (digest, ms.__version__, platform.machine(), platform.libc_ver()), _build, _publish)
 
 
@@ -63,9 +63,9 @@ def _build(library: Path) -> None:
     template = jinja2.Template(
         (_FOLDER / "operators.cc.j2").read_text(encoding="utf-8"), trim_blocks=True, undefined=jinja2.StrictUndefined
     )
-    dtype_ids = {name: type_to_type_id(getattr(ms, name)) for name in ("float16", "bfloat16", "float32")}
+    dtype_ids = {name: type_to_type_id(getattr(ms, name)) for name in DTYPES}
     source = library.with_name("operators.cc")
-    text = template.render(schemas=load_schemas().values(), node_methods=_node_methods(), dtype_ids=dtype_ids)
+    text = template.render(declarations=declarations().values(), node_methods=_node_methods(), dtype_ids=dtype_ids)
     source.write_text(text, encoding="utf-8")
     flags = ["-std=c++17", "-O1", "-fvisibility=hidden", f"-D_GLIBCXX_USE_CXX11_ABI={int(_has_cxx11_strings())}"]
     includes = [f"-iquote{folder}" for folder in (library.parent, _FOLDER, bridge.INCLUDE)]

@@ -6,44 +6,61 @@ from typing import Any
 
 import numpy as np
 
-from tbe_ops import reference
 from tbe_ops.core import accuracy
 from tbe_ops.core.accuracy import Accuracy
+from tbe_ops.core.binding import Layout
 from tbe_ops.core.cases import Case, padding
 from tbe_ops.core.chips import Chip
-from tbe_ops.core.errors import ArgumentError
+from tbe_ops.core.declarations import combinations_on, default_option
 from tbe_ops.core.formats import Tensor, to_nd
-from tbe_ops.operators.registry import Operator, operators
+from tbe_ops.operators.registry import Operator, find_operator, operators
 
 
-def find_operator(name: str) -> Operator:
-    """By a name as typed on a command line."""
-    operator = operators().get(name.replace("-", "_"))
-    if operator is None:
-        raise ArgumentError(f"there is no operator {name!r}; choose from {', '.join(operators())}")
-    return operator
+def cases_of(operator: Operator) -> list[Case]:
+    return list(getattr(operator.required_part("cases"), f"{operator.name}_cases")())
+
+
+def input_layouts(operator: Operator, arguments: Mapping[str, Any]) -> list[Layout | None]:
+    def layout(value: Any) -> Layout | None:
+        if isinstance(value, Tensor):
+            return Layout(value.data.dtype.name, value.ori_shape, value.format, value.ori_format)
+        return None if value is None else Layout(value.dtype.name, value.shape)
+
+    return [layout(arguments.get(each.name)) for each in operator.declaration.inputs]
 
 
 def plan(names: Sequence[str] = (), chip: Chip | None = None) -> list[tuple[Operator, Case]]:
-    """The cases of the operators named, or of all. For a chip, those with a dtype that its op info lists."""
+    """The cases of the operators named, or of all. For a chip, those with dtypes that its op info lists."""
     steps = []
     for operator in map(find_operator, names or operators()):
-        schema = operator.schema.for_chip(chip.short_name) if chip else operator.schema
-        dtypes = schema.inputs[0].dtypes if schema else ()
-        cases = reference.load(operator.stem).cases()
-        steps += [(operator, case) for case in cases if logical(case.arguments["x"]).dtype.name in dtypes]
+        declaration = operator.declaration
+        combinations = combinations_on(declaration, chip) if chip else None
+        for case in cases_of(operator):
+            layouts = zip(declaration.inputs, input_layouts(operator, case.arguments), strict=True)
+            dtypes = {each.name: layout.dtype for each, layout in layouts if layout}
+            if combinations is None or any(
+                all(row[name][0] == dtypes[name] for name in dtypes) for row in combinations
+            ):
+                steps.append((operator, case))
     return steps
 
 
+def with_defaults(operator: Operator, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """All the arguments of the operator's reference."""
+    declaration = operator.declaration
+    defaults = {each.keyword: default_option(each) for each in declaration.attributes if not each.is_required}
+    return {each.name: None for each in declaration.inputs if each.optional} | defaults | dict(arguments)
+
+
 def expected_outputs(operator: Operator, arguments: Mapping[str, Any]) -> tuple[np.ndarray, ...]:
-    function = getattr(reference.load(operator.stem), operator.name)
-    return as_tuple(function(**{name: logical(value) for name, value in arguments.items()}))
+    function = getattr(operator.required_part("reference"), operator.name)
+    return as_tuple(function(**{name: logical(value) for name, value in with_defaults(operator, arguments).items()}))
 
 
 def judge(operator: Operator, arguments: Mapping[str, Any], result: Any) -> Accuracy:
     """How well `result` answers a call with `arguments`: the worst figures and all the faults of its outputs."""
-    is_product = getattr(reference.load(operator.stem), "IS_PRODUCT", False)
-    product_dtype = logical(arguments["x"]).dtype if is_product else None
+    is_product = getattr(operator.required_part("reference"), "IS_PRODUCT", False)
+    product_dtype = logical(arguments[operator.declaration.inputs[0].name]).dtype if is_product else None
     outputs = as_tuple(result)
     measured = [
         accuracy.measure(logical(output), expected, product_dtype=product_dtype)

@@ -1,65 +1,100 @@
-"""The operators, found through their op_info files."""
+"""The operators: each declaration with its public function and the modules of its folder."""
 
 import functools
 import importlib
-import inspect
+import importlib.util
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from tbe_ops.backends.dispatch import DEFAULT_SOC, Dispatcher
+from tbe_ops.core import signatures
+from tbe_ops.core.binding import Binding, Inference, Layout, bind_declared, check_plain, infer
+from tbe_ops.core.chips import find_chip
+from tbe_ops.core.declarations import UNKNOWN, Declaration, attributes_from_options, declarations, families
 from tbe_ops.core.errors import ArgumentError
-from tbe_ops.core.op_schema import OpSchema, load_schemas
 
 if TYPE_CHECKING:
-    from tbe_ops.backends.dispatch import Dispatcher
-    from tbe_ops.core.binding import Binding, Layout
+    from tbe_ops.backends.sim.binaries import Launchable
+
+HOST_PARAMETERS = ("out: Any = None", "backend: str = 'cpu'", f"soc: str = {DEFAULT_SOC!r}")
 
 
-@dataclass(frozen=True)
 class Operator:
-    name: str
-    stem: str
-    function: Callable[..., Any]
-    schema: OpSchema
-    dispatcher: "Dispatcher"
+    def __init__(self, declaration: Declaration, family: str) -> None:
+        self.declaration, self.family, self.name = declaration, family, declaration.name
+        self._binding = self.part("binding")
+        self.function = self._public_function()
 
-    def options(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
-        """A graph node's attributes as the public function's keyword arguments."""
-        options = {}
-        for attribute in self.schema.attributes:
-            value = attributes.get(attribute.name, attribute.default)
-            value = {"listInt": tuple, "bool": bool}.get(attribute.type, lambda same: same)(value)
-            if value != attribute.default:  # the function may spell its default differently
-                options["axis" if attribute.name == "axes" else attribute.name] = value
-        return options
+    def part(self, module: str) -> ModuleType | None:
+        """A module of the operator's folder, if it has one of this name."""
+        name = f"{__package__}.{self.family}.{module}"
+        return importlib.import_module(name) if importlib.util.find_spec(name) else None
 
-    def bind(self, layouts: Sequence["Layout | None"], options: Mapping[str, Any]) -> "Binding":
-        """Check a call and work it out, from its inputs' layouts and the public function's keyword arguments."""
-        parameters = inspect.signature(self.function).parameters
-        others = {"out", "backend", "soc", *(tensor.name for tensor in self.schema.inputs)}
-        names = [name for name in parameters if name not in others]
-        absent = [None] * (len(self.schema.inputs) - len(layouts))
-        values = tuple(options.get(name, parameters[name].default) for name in names)
-        return self.dispatcher.bind((*layouts, *absent), values)
+    def required_part(self, module: str) -> ModuleType:
+        return importlib.import_module(f"{__package__}.{self.family}.{module}")
 
+    def bind(self, inputs: Sequence[Layout | None], attributes: Mapping[str, Any]) -> Binding:
+        """Check a call and work it out. `attributes` are checked already."""
+        if self._binding:
+            return self._binding.bind(self.declaration, inputs, attributes)
+        check_plain(**{each.name: layout for each, layout in zip(self.declaration.inputs, inputs, strict=True)})
+        return bind_declared(self.declaration, inputs, attributes)
 
-def operator_of(op_type: str) -> Operator:
-    for operator in operators().values():
-        if operator.schema.op_type == op_type:
-            return operator
-    raise ArgumentError(f"there is no operator type {op_type!r}")
+    def infer(self, inputs: Sequence[Layout | None], attributes: Mapping[str, Any]) -> Inference:
+        """Check as much of a call as its known sizes allow, and describe its outputs."""
+        if not any(layout and UNKNOWN in layout.shape for layout in inputs):
+            self.bind(inputs, attributes)  # for the operator's own limits
+        return infer(self.declaration, inputs, attributes)
 
+    def bind_call(self, inputs: Sequence[Layout | None], options: Mapping[str, Any]) -> Binding:
+        """`bind`, from the public function's keyword arguments."""
+        return self.bind(inputs, attributes_from_options(self.declaration, options))
 
-def public_name(stem: str) -> str:
-    return stem.removeprefix("fused_")
+    def build(
+        self, inputs: Sequence[Layout | None], options: Mapping[str, Any], soc: str, *, dynamic: bool = True
+    ) -> "Launchable":
+        """The chip's kernel for a call of the public function. Absent inputs at the end may be left out."""
+        from tbe_ops.backends.sim import binaries  # takes a while to import
+
+        inputs = [*inputs, *[None] * (len(self.declaration.inputs) - len(inputs))]
+        return binaries.build(
+            self.declaration, inputs, self.bind_call(inputs, options), find_chip(soc), dynamic=dynamic
+        )
+
+    def _bind_arguments(self, declaration: Declaration, *arguments: Any) -> Binding:
+        count, keywords = len(declaration.inputs), (each.keyword for each in declaration.attributes)
+        return self.bind_call(arguments[:count], dict(zip(keywords, arguments[count:], strict=True)))
+
+    def _public_function(self) -> Callable[..., Any]:
+        declaration = self.declaration
+        dispatcher = Dispatcher(declaration.stem, self._bind_arguments, works_in_place=declaration.works_in_place)
+        arguments = ", ".join(signatures.arguments(declaration))
+        if without_copies := getattr(self._binding, "without_copies", None):
+            arguments = f"*_without_copies({arguments})"
+        source = signatures.header(declaration, "Any", HOST_PARAMETERS)
+        source += f"    return _call({arguments}, out, backend, soc){'[0]' * (len(declaration.outputs) == 1)}\n"
+        names = {"_call": dispatcher.call, "_without_copies": without_copies}
+        return signatures.define(declaration.name, source, "tbe_ops", names)
 
 
 @functools.cache
 def operators() -> dict[str, Operator]:
-    """By public name."""
-    found = {}
-    for stem, schema in load_schemas().items():
-        name = public_name(stem)
-        module = importlib.import_module(f"tbe_ops.operators.{stem}")
-        found[name] = Operator(name, stem, getattr(module, name), schema, module.DISPATCHER)
-    return found
+    """By function name."""
+    family_of = {each.name: family for family, members in families().items() for each in members}
+    return {name: Operator(declaration, family_of[name]) for name, declaration in declarations().items()}
+
+
+def operator_of(op_type: str) -> Operator:
+    for operator in operators().values():
+        if operator.declaration.op_type == op_type:
+            return operator
+    raise ArgumentError(f"there is no operator type {op_type!r}")
+
+
+def find_operator(name: str) -> Operator:
+    """By a name as typed on a command line."""
+    operator = operators().get(name.replace("-", "_"))
+    if operator is None:
+        raise ArgumentError(f"there is no operator {name!r}; choose from {', '.join(operators())}")
+    return operator

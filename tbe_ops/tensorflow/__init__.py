@@ -3,29 +3,25 @@
 Importing this registers the nodes, so import it before loading a model that has them.
 """
 
+from collections.abc import Callable
 from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
 if find_spec("tensorflow") is None:
     raise ModuleNotFoundError("tbe_ops.tensorflow needs TensorFlow: pip install tensorflow", name="tensorflow")
 
 from tbe_ops.tensorflow import gradients, library
-from tbe_ops.tensorflow.functions import add_layer_norm, add_rms_norm, gelu_matmul, layer_norm, rms_norm, rope
+from tbe_ops.tensorflow.functions import FUNCTIONS as _FUNCTIONS
 from tbe_ops.tensorflow.layers import AddLayerNorm, AddRMSNorm, GeluDense, LayerNorm, RMSNorm, RotaryEmbedding
 
-__all__ = [
-    "AddLayerNorm",
-    "AddRMSNorm",
-    "GeluDense",
-    "LayerNorm",
-    "RMSNorm",
-    "RotaryEmbedding",
-    "add_layer_norm",
-    "add_rms_norm",
-    "gelu_matmul",
-    "layer_norm",
-    "rms_norm",
-    "rope",
-]
+__all__ = ["AddLayerNorm", "AddRMSNorm", "GeluDense", "LayerNorm", "RMSNorm", "RotaryEmbedding"]
+__all__ += _FUNCTIONS
+
+globals().update(_FUNCTIONS)
 
 library.load()
 gradients.register()
+
+if TYPE_CHECKING:
+
+    def __getattr__(function: str) -> Callable[..., Any]: ...

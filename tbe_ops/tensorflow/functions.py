@@ -1,58 +1,24 @@
-"""The public functions on TensorFlow's tensors. Each makes one node."""
+"""Every operator's function on TensorFlow's tensors. Each makes one node."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
+from tbe_ops.core import signatures
+from tbe_ops.core.declarations import Declaration, declarations
 from tbe_ops.tensorflow.nodes import call
 
-Axis = int | Sequence[int]
+
+def _function(declaration: Declaration) -> Callable[..., Any]:
+    source = signatures.header(declaration, "Tensor")
+    source += f"    return _call({declaration.name!r}, {', '.join(signatures.arguments(declaration))})\n"
+    return signatures.define(declaration.name, source, __name__, {"Tensor": tf.Tensor, "_call": call})
 
 
-def gelu_matmul(
-    x: Any, w: Any, bias: Any = None, *, approximate: str = "tanh", transpose_w: bool = False, out_dtype: Any = None
-) -> tf.Tensor:
-    """GELU(x) · w + bias, as `tbe_ops.gelu_matmul`."""
-    options = {"approximate": approximate, "transpose_w": transpose_w, "out_dtype": out_dtype}
-    return call("gelu_matmul", (x, w, bias), options)
+FUNCTIONS = {name: _function(declaration) for name, declaration in declarations().items()}
+globals().update(FUNCTIONS)
 
+if TYPE_CHECKING:
 
-def layer_norm(x: Any, gamma: Any = None, beta: Any = None, *, axis: Axis = -1, epsilon: float = 1e-5) -> tf.Tensor:
-    """(x − mean) / sqrt(variance + epsilon) · gamma + beta, as `tbe_ops.layer_norm`."""
-    return call("layer_norm", (x, gamma, beta), {"axes": axis, "epsilon": epsilon})
-
-
-def rms_norm(x: Any, gamma: Any = None, *, axis: Axis = -1, epsilon: float = 1e-6) -> tf.Tensor:
-    """x / sqrt(mean(x²) + epsilon) · gamma, as `tbe_ops.rms_norm`."""
-    return call("rms_norm", (x, gamma), {"axes": axis, "epsilon": epsilon})
-
-
-def add_layer_norm(
-    x: Any, residual: Any, gamma: Any = None, beta: Any = None, *, axis: Axis = -1, epsilon: float = 1e-5
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """`layer_norm` of x + residual, and that sum."""
-    y, total = call("add_layer_norm", (x, residual, gamma, beta), {"axes": axis, "epsilon": epsilon})
-    return y, total
-
-
-def add_rms_norm(
-    x: Any, residual: Any, gamma: Any = None, *, axis: Axis = -1, epsilon: float = 1e-6
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """`rms_norm` of x + residual, and that sum."""
-    y, total = call("add_rms_norm", (x, residual, gamma), {"axes": axis, "epsilon": epsilon})
-    return y, total
-
-
-def rope(
-    x: Any,
-    cos: Any,
-    sin: Any,
-    *,
-    mode: str = "half",
-    layout: str = "BSND",
-    positions: Any = None,
-    rotary_dim: int | None = None,
-) -> tf.Tensor:
-    """Rotary position embedding, as `tbe_ops.rope`."""
-    return call("rope", (x, cos, sin, positions), {"mode": mode, "layout": layout, "rotary_dim": rotary_dim})
+    def __getattr__(function: str) -> Callable[..., Any]: ...

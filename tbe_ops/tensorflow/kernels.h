@@ -2,6 +2,7 @@
 // recycled memory.
 #pragma once
 
+#include <algorithm>
 #include <locale>
 #include <memory>
 #include <sstream>
@@ -22,11 +23,13 @@ struct Operator {
   };
   const char *op_type;
   std::vector<Attribute> attributes;
+  bool may_have_gaps;  // then a node lists the places of its absent inputs
 };
 
 struct Node {
   const char *op_type;
   std::string attributes;  // as JSON
+  std::vector<int64_t> absent;
 };
 
 using Status = std::unique_ptr<TF_Status, decltype(&TF_DeleteStatus)>;
@@ -44,6 +47,14 @@ inline const char *NumpyName(TF_DataType dtype) {
     case TF_INT64: return "int64";
     default: return "unsupported";
   }
+}
+
+inline std::vector<int64_t> ReadIntegers(TF_OpKernelConstruction *node, const char *name, TF_Status *status) {
+  int32_t items = 0, bytes = 0;
+  TF_OpKernelConstruction_GetAttrSize(node, name, &items, &bytes, status);
+  std::vector<int64_t> values(items > 0 ? items : 0);
+  if (!values.empty()) TF_OpKernelConstruction_GetAttrInt64List(node, name, values.data(), values.size(), status);
+  return values;
 }
 
 inline void WriteValue(std::ostream &json, TF_OpKernelConstruction *node, const Operator::Attribute &attribute,
@@ -68,8 +79,7 @@ inline void WriteValue(std::ostream &json, TF_OpKernelConstruction *node, const 
     TF_OpKernelConstruction_GetAttrString(node, attribute.name, value.data(), bytes, status);
     json << '"' << value << '"';
   } else {
-    std::vector<int64_t> values(items > 0 ? items : 0);
-    TF_OpKernelConstruction_GetAttrInt64List(node, attribute.name, values.data(), values.size(), status);
+    const std::vector<int64_t> values = ReadIntegers(node, attribute.name, status);
     json << '[';
     for (size_t index = 0; index < values.size(); ++index) json << (index ? "," : "") << values[index];
     json << ']';
@@ -89,7 +99,8 @@ inline Node *ReadNode(const Operator &op, TF_OpKernelConstruction *node) {
       return nullptr;
     }
   }
-  return new Node{op.op_type, "{" + json.str() + "}"};
+  const auto absent = op.may_have_gaps ? ReadIntegers(node, "absent", status.get()) : std::vector<int64_t>();
+  return new Node{op.op_type, "{" + json.str() + "}", absent};
 }
 
 struct Launch {
@@ -128,6 +139,7 @@ inline void Run(const Node &node, TF_OpKernelContext *context, TF_Status *status
   std::vector<std::vector<int64_t>> shapes(count);
   std::vector<tbe_tensor> inputs;
   for (int index = 0; index < count; ++index) {
+    while (std::count(node.absent.begin(), node.absent.end(), inputs.size())) inputs.push_back({});
     TF_Tensor *input = nullptr;
     TF_GetInput(context, index, &input, status);
     if (TF_GetCode(status) != TF_OK) return;
@@ -137,7 +149,8 @@ inline void Run(const Node &node, TF_OpKernelContext *context, TF_Status *status
     inputs.push_back({NumpyName(TF_TensorType(input)), rank, shapes[index].data(), TF_TensorData(input)});
   }
   Launch launch{context, status};
-  const char *fault = tbe_call(node.op_type, node.attributes.c_str(), inputs.data(), count, AllocateOutput, &launch);
+  const char *fault =
+      tbe_call(node.op_type, node.attributes.c_str(), inputs.data(), inputs.size(), AllocateOutput, &launch);
   if (fault && TF_GetCode(status) == TF_OK) TF_SetStatus(status, TF_INVALID_ARGUMENT, fault);
 }
 

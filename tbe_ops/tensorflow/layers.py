@@ -6,7 +6,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tbe_ops.core.binding import finite, flag
+from tbe_ops.core.binding import checked, finite
+from tbe_ops.core.declarations import Attribute
 from tbe_ops.core.errors import ArgumentError, ToolchainError
 from tbe_ops.tensorflow import functions
 
@@ -88,7 +89,7 @@ class GeluDense(_Fused, keras.layers.Dense):
 
     def __init__(self, *arguments: Any, approximate: bool = False, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self.approximate = flag("GeluDense: approximate", approximate)
+        self.approximate = checked(Attribute("GeluDense: approximate", bool), approximate)
 
     def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         y = functions.gelu_matmul(inputs, self.kernel, self.bias, approximate="tanh" if self.approximate else "none")

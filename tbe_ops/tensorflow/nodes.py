@@ -6,39 +6,49 @@ from typing import Any
 
 import tensorflow as tf
 
-from tbe_ops.core.arrays import float_dtype
-from tbe_ops.core.binding import Layout, attribute_value, check_dtypes, integer
-from tbe_ops.core.errors import ArgumentError
-from tbe_ops.core.op_schema import AttributeSchema, OpSchema
+from tbe_ops.core.binding import Layout, output_dtypes
+from tbe_ops.core.declarations import SAME, UNKNOWN, attributes_from_options
+from tbe_ops.core.errors import ArgumentError, in_call_of
 from tbe_ops.operators.registry import operators
 from tbe_ops.tensorflow import library
 
-Operand = tuple[tf.DType, tuple[int, ...] | None]  # no shape unless every size is known
+TensorType = tuple[str, tuple[int, ...] | None]  # a dtype, and a shape unless the rank is unknown
 
 
 @tf.autograph.experimental.do_not_convert  # it would warn that the generated wrappers have no source
-def call(name: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
-    """Run or trace an operator. `inputs` and `options` have op_info's order and names, and None where absent."""
-    schema = operators()[name].schema
+def call(name: str, inputs: Sequence[Any], options: Sequence[Any]) -> Any:
+    """Run or trace an operator. `inputs` and `options` are in their declared order, with None for an absent input."""
+    declaration = operators()[name].declaration
     try:
         tensors = [
-            _tensor(tensor.name, value, tensor.optional) for tensor, value in zip(schema.inputs, inputs, strict=True)
+            _tensor(each.name, value, each.optional) for each, value in zip(declaration.inputs, inputs, strict=True)
         ]
-        if "out_dtype" in options:
-            options = {**options, "out_dtype": _out_dtype(options["out_dtype"], tensors[0])}
-        attributes = {each.name: _attribute(schema, each, options[each.name]) for each in schema.attributes}
-        operands = tuple(None if tensor is None else _operand(tensor) for tensor in tensors)
-        arguments = dict(_node_attributes(name, operands, tuple(attributes.items())))
+        named = {
+            each.keyword: option.name if isinstance(option, tf.DType) else option
+            for each, option in zip(declaration.attributes, options, strict=True)
+        }
+        types = tuple(None if tensor is None else _type_of(tensor) for tensor in tensors)
+        arguments = dict(_node_attributes(name, types, tuple(attributes_from_options(declaration, named).items())))
     except ArgumentError as error:
-        raise ArgumentError(f"{name}: {str(error).partition(' (convert it')[0]}") from None  # that advice is NumPy's
+        raise in_call_of(name, error, "tf.cast({tensor}, tf.{dtype})") from None
 
-    required = [tensor.name for tensor in schema.inputs if not tensor.optional]
-    optional = tensors[len(required) :]
-    while optional and optional[-1] is None:
-        optional.pop()
-    # A list has no holes. The only one possible is that of gamma before beta.
-    arguments["optional"] = [tf.ones_like(optional[-1]) if tensor is None else tensor for tensor in optional]
-    return getattr(library.load(), schema.op_type)(**dict(zip(required, tensors, strict=False)), **arguments)
+    while tensors[-1] is None:
+        tensors.pop()
+    for place, each in reversed(list(enumerate(declaration.inputs[: len(tensors)]))):
+        if tensors[place] is None and each.neutral is not None and tensors[place + 1] is not None:
+            tensors[place] = tf.ones_like(tensors[place + 1]) * each.neutral  # ATC takes a node's inputs by position
+    if declaration.may_have_gaps:
+        arguments["absent"] = [place for place, tensor in enumerate(tensors) if tensor is None]
+    given, required = (
+        [tensor for tensor in tensors if tensor is not None],
+        sum(not each.optional for each in declaration.inputs),
+    )
+    if required < len(declaration.inputs):
+        arguments["optional"] = given[required:]
+    results = getattr(library.load(), declaration.op_type)(
+        **{each.name: tensor for each, tensor in zip(declaration.inputs[:required], given, strict=False)}, **arguments
+    )
+    return tuple(results) if len(declaration.outputs) > 1 else results
 
 
 def _tensor(name: str, value: Any, is_optional: bool) -> tf.Tensor | None:
@@ -57,35 +67,25 @@ def _is_host(device: str) -> bool:
     return tf.DeviceSpec.from_string(device).device_type in (None, "CPU")
 
 
-def _operand(tensor: tf.Tensor) -> Operand:
+def _type_of(tensor: tf.Tensor) -> TensorType:
     shape = tensor.shape
-    return tensor.dtype, tuple(shape) if shape.is_fully_defined() else None
-
-
-def _out_dtype(dtype: Any, x: tf.Tensor) -> str:
-    if dtype is None:
-        return "same"
-    name = float_dtype(dtype.name if isinstance(dtype, tf.DType) else dtype, "out_dtype").name
-    return "same" if name == x.dtype.name else name
-
-
-def _attribute(schema: OpSchema, attribute: AttributeSchema, value: Any) -> Any:
-    if attribute.type == "int":  # 0, the default, is spelled None
-        return attribute.default if value is None else integer(attribute.name, value, least=1)
-    return attribute_value(schema, attribute, value)
+    return tensor.dtype.name, None if shape.rank is None else tuple(UNKNOWN if size is None else size for size in shape)
 
 
 @functools.lru_cache(1024)
 def _node_attributes(
-    name: str, operands: tuple[Operand | None, ...], given: tuple[tuple[str, Any], ...]
+    name: str, types: tuple[TensorType | None, ...], given: tuple[tuple[str, Any], ...]
 ) -> Mapping[str, Any]:
-    """With the outputs' types. Unknown sizes are left to the shape function, and then to the kernel."""
+    """With the outputs' types. What cannot be checked yet is left to the shape function, and then to the kernel."""
     operator, attributes = operators()[name], dict(given)
-    layouts = [operand and Layout(operand[0].name, operand[1] or ()) for operand in operands]
-    x_dtype, dtype = layouts[0] and layouts[0].dtype, attributes.get("out_dtype", "same")
-    if all(operand[1] is not None for operand in operands if operand):
-        operator.bind(layouts, operator.options(attributes))
-    else:
-        check_dtypes(operator.schema, layouts, None if dtype == "same" else dtype)
-    output_type = tf.as_dtype(x_dtype if dtype == "same" else dtype)
-    return attributes | {f"T_{output.name}": output_type for output in operator.schema.outputs}
+    declaration, shapes = operator.declaration, [each[1] for each in types if each]
+    layouts = [each and Layout(each[0], each[1] or ()) for each in types]
+    if None not in shapes:
+        operator.infer(layouts, attributes)
+    dtypes = [each and each[0] for each in types]
+    found, usual = output_dtypes(declaration, dtypes, attributes), output_dtypes(declaration, dtypes, {})
+    for output, dtype, usual_dtype in zip(declaration.outputs, found, usual, strict=True):
+        attributes[f"T_{output.name}"] = tf.as_dtype(dtype)
+        if output.dtype_attribute and dtype == usual_dtype:
+            attributes[output.dtype_attribute] = SAME
+    return attributes

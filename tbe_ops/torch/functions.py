@@ -1,97 +1,63 @@
-"""The six functions on tensors. Their arguments mean what they do in `tbe_ops`."""
+"""Every operator's function on tensors. The arguments mean what they do in `tbe_ops`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
 
+from tbe_ops.core import signatures
+from tbe_ops.core.declarations import SAME, Attribute, Declaration
 from tbe_ops.core.errors import ArgumentError
+from tbe_ops.operators.registry import Operator, operators
 from tbe_ops.torch.library import CALLS
 from tbe_ops.torch.tensors import dtype_name
 
-Axis = int | Sequence[int]
+
+def _function(operator: Operator) -> Callable[..., Any]:
+    """Its body is plain enough for `torch.compile` to trace. The operator itself checks the arguments."""
+    declaration = operator.declaration
+    inputs, _ = signatures.arguments(declaration)
+    source = signatures.header(declaration, "Tensor")
+    if autocast := getattr(operator.part("torch_rules"), f"{operator.name}_autocast", None):
+        source += f"    if _torch.is_autocast_enabled('cpu'):\n        {inputs} = _autocast(*{inputs})\n"
+    arguments = [each.name for each in declaration.inputs]
+    arguments += [_conversion(declaration, each) for each in declaration.attributes]
+    source += f"    return _call({', '.join(arguments)})\n"
+    names = {"Tensor": torch.Tensor, "_torch": torch, "_autocast": autocast, "_call": CALLS[operator.name]}
+    names |= {"_integers": _integers, "_dtype": _dtype, "_or_marker": _or_marker}
+    return signatures.define(declaration.name, source, __name__, names)
 
 
-def gelu_matmul(
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None = None,
-    *,
-    approximate: str = "tanh",
-    transpose_w: bool = False,
-    out_dtype: torch.dtype | str | None = None,
-) -> Tensor:
-    """GELU(x) · w + bias. w is [K, N], or [N, K] with `transpose_w`. Autocast treats it like `linear`."""
-    if torch.is_autocast_enabled("cpu"):
-        dtype = torch.get_autocast_dtype("cpu")
-        x, w = x.to(dtype), w.to(dtype)
-        bias = None if bias is None else bias.float()
-    result_dtype = "same" if out_dtype is None else dtype_name(out_dtype)
-    if result_dtype == dtype_name(x.dtype):
-        result_dtype = "same"
-    return CALLS["gelu_matmul"](x, w, bias, approximate, transpose_w, result_dtype)
+def _conversion(declaration: Declaration, attribute: Attribute) -> str:
+    """Source text that makes the operator's argument of the function's."""
+    option = attribute.keyword
+    for output in declaration.outputs:
+        if output.dtype_attribute == attribute.name:
+            usual = output.dtypes[0]
+            is_input = any(each.name == usual for each in declaration.inputs)
+            return f"_dtype({option}, {f'{usual}.dtype' if is_input else repr(usual)})"
+    if attribute.defaults_to_none:
+        return f"_or_marker({option}, {attribute.default!r}, {f'{declaration.name}: {option}'!r})"
+    return {"listInt": f"_integers({option})", "float": f"float({option})"}.get(attribute.type, option)
 
 
-def layer_norm(
-    x: Tensor, gamma: Tensor | None = None, beta: Tensor | None = None, *, axis: Axis = -1, epsilon: float = 1e-5
-) -> Tensor:
-    """(x − mean) / √(variance + epsilon) · gamma + beta, over exactly the axes that `axis` names."""
-    return CALLS["layer_norm"](x, _gamma(gamma, beta), beta, _axes(axis), float(epsilon))
+def _integers(option: Any) -> list[int]:
+    return list(option) if isinstance(option, tuple | list | range) else [option]
 
 
-def rms_norm(x: Tensor, gamma: Tensor | None = None, *, axis: Axis = -1, epsilon: float = 1e-6) -> Tensor:
-    """x / √(mean(x²) + epsilon) · gamma, over exactly the axes that `axis` names."""
-    return CALLS["rms_norm"](x, gamma, _axes(axis), float(epsilon))
+def _dtype(option: Any, usual: Any) -> str:
+    return SAME if option is None or dtype_name(option) == dtype_name(usual) else dtype_name(option)
 
 
-def add_layer_norm(
-    x: Tensor,
-    residual: Tensor,
-    gamma: Tensor | None = None,
-    beta: Tensor | None = None,
-    *,
-    axis: Axis = -1,
-    epsilon: float = 1e-5,
-) -> tuple[Tensor, Tensor]:
-    """`layer_norm` of x + residual, and that sum."""
-    return CALLS["add_layer_norm"](*_summands(x, residual), _gamma(gamma, beta), beta, _axes(axis), float(epsilon))
+def _or_marker(option: Any, marker: Any, label: str) -> Any:
+    if option is not None and option == marker:  # as an attribute it would mean None
+        raise ArgumentError(f"{label} is {option}; give another value, or None")
+    return marker if option is None else option
 
 
-def add_rms_norm(
-    x: Tensor, residual: Tensor, gamma: Tensor | None = None, *, axis: Axis = -1, epsilon: float = 1e-6
-) -> tuple[Tensor, Tensor]:
-    """`rms_norm` of x + residual, and that sum."""
-    return CALLS["add_rms_norm"](*_summands(x, residual), gamma, _axes(axis), float(epsilon))
+FUNCTIONS = {name: _function(operator) for name, operator in operators().items()}
+globals().update(FUNCTIONS)
 
+if TYPE_CHECKING:
 
-def rope(
-    x: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    *,
-    mode: str = "half",
-    layout: str = "BSND",
-    positions: Tensor | None = None,
-    rotary_dim: int | None = None,
-) -> Tensor:
-    """Rotary position embedding of the first `rotary_dim` elements of each head."""
-    if rotary_dim == 0:  # as an attribute it would mean all of them
-        raise ArgumentError("rope: rotary_dim is 0; it must be even, from 2 to x's head size")
-    return CALLS["rope"](x, cos, sin, positions, mode, layout, rotary_dim or 0)
-
-
-def _axes(axis: Axis) -> list[int]:
-    return list(axis) if isinstance(axis, Sequence) else [axis]
-
-
-def _gamma(gamma: Tensor | None, beta: Tensor | None) -> Tensor | None:
-    """An exported node's inputs are positional, so beta cannot come without gamma."""
-    return torch.ones_like(beta) if gamma is None and beta is not None else gamma
-
-
-def _summands(x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-    """Under autocast a 16-bit branch meets a float32 residual, and is widened as by `+`."""
-    if torch.is_autocast_enabled("cpu"):
-        dtype = torch.promote_types(x.dtype, residual.dtype)
-        return x.to(dtype), residual.to(dtype)
-    return x, residual
+    def __getattr__(function: str) -> Callable[..., Any]: ...

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from tbe_ops.core.errors import ArgumentError
-from tbe_ops.operators.rope.binding import rope_tables
+from tbe_ops.operators.rope.tables import rope_tables
 from tbe_ops.torch import functions
 
 _DEFAULT_RMS_EPSILON = torch.finfo(torch.float32).eps  # nn.RMSNorm's, which also computes in float32

@@ -9,24 +9,27 @@ from typing import Any
 import torch
 from torch.onnx import symbolic_helper
 
-from tbe_ops.core.op_schema import OpSchema
+from tbe_ops.core.binding import Layout
+from tbe_ops.core.declarations import Declaration, attributes_from_node
+from tbe_ops.operators.registry import Operator
+from tbe_ops.torch.tensors import dtype_name
 
 _FIRST_OPSET = 11  # of those for which the vendor package has parsers
 # For each type of attribute: how the TorchScript exporter is to read it, and the suffix with which it writes it.
 _CODES = {"listInt": ("is", "i"), "int": ("i", "i"), "bool": ("i", "i"), "float": ("f", "f"), "str": ("s", "s")}
 
 
-def node(schema: OpSchema, arguments: Sequence[Any], like: Any) -> Any:
+def node(declaration: Declaration, arguments: Sequence[Any], like: Any) -> Any:
     """For the default exporter. `like` is the operator's traced result, which is then dropped as unused."""
-    count = len(schema.inputs)
+    count = len(declaration.inputs)
     attributes = {
         attribute.name: int(value) if attribute.type == "bool" else value
-        for attribute, value in zip(schema.attributes, arguments[count:], strict=True)
+        for attribute, value in zip(declaration.attributes, arguments[count:], strict=True)
     }
     results = like if isinstance(like, tuple) else (like,)
     outputs = torch.onnx.ops.symbolic_multi_out(
-        schema.op_type,
-        [tensor for tensor in arguments[:count] if tensor is not None],
+        declaration.op_type,
+        _up_to_last_given(arguments[:count], [tensor is not None for tensor in arguments[:count]]),
         attributes,
         dtypes=[result.dtype for result in results],
         shapes=[result.shape for result in results],
@@ -34,31 +37,46 @@ def node(schema: OpSchema, arguments: Sequence[Any], like: Any) -> Any:
     return tuple(outputs) if isinstance(like, tuple) else outputs[0]
 
 
-def register_for_torchscript(name: str, schema: OpSchema) -> None:
+def register_for_torchscript(name: str, operator: Operator) -> None:
     """For `torch.onnx.export(dynamo=False)`, which alone writes opsets below 18."""
-    count = len(schema.inputs)
+    declaration, count = operator.declaration, len(operator.declaration.inputs)
 
     def symbolic(graph: Any, *arguments: Any) -> Any:
-        inputs = [value for value in arguments[:count] if not value.node().mustBeNone()]
-        attributes = {
-            f"{attribute.name}_{_CODES[attribute.type][1]}": symbolic_helper._parse_arg(
-                value, _CODES[attribute.type][0]
-            )
-            for attribute, value in zip(schema.attributes, arguments[count:], strict=True)
+        inputs, traced = arguments[:count], graph.original_node
+        values = {
+            each: symbolic_helper._parse_arg(value, _CODES[each.type][0])
+            for each, value in zip(declaration.attributes, arguments[count:], strict=True)
         }
-        outputs = graph.op(schema.op_type, *inputs, outputs=len(schema.outputs), **attributes)
+        outputs = graph.op(
+            declaration.op_type,
+            *_up_to_last_given(inputs, [not value.node().mustBeNone() for value in inputs]),
+            outputs=len(declaration.outputs),
+            **{f"{each.name}_{_CODES[each.type][1]}": value for each, value in values.items()},
+        )
         # ONNX cannot infer our types, and the exporter needs them for the nodes that follow.
-        for output, traced in zip(
-            outputs if len(schema.outputs) > 1 else [outputs], graph.original_node.outputs(), strict=True
-        ):
-            output.setType(traced.type().with_sizes(_known_sizes(inputs[0], traced)))
+        # The traced sizes are the example's. Those stay that are fixed in the inputs, or that a chip must know.
+        attributes = attributes_from_node(declaration, {each.name: value for each, value in values.items()})
+        binding = operator.bind([_layout(value) for value in traced.inputs()][:count], attributes)
+        results = outputs if len(declaration.outputs) > 1 else [outputs]
+        for output, example, dims in zip(results, traced.outputs(), binding.open_output_dims(), strict=True):
+            pairs = zip(dims, example.type().sizes(), strict=True)
+            sizes = [_fixed_size(inputs[dim[0]], dim[1]) if dim else size for dim, size in pairs]
+            output.setType(example.type().with_sizes(sizes))
         return outputs
 
     torch.onnx.register_custom_op_symbolic(name, symbolic, _FIRST_OPSET)
 
 
-def _known_sizes(x: Any, traced: Any) -> list[int | None]:
-    """The traced sizes are the example's. Only those that are fixed in x stay, and the last, which a chip must know."""
-    *leading, last = traced.type().sizes()
-    known = x.type().varyingSizes()
-    return [*(known[:-1] if known else [None] * len(leading)), last]
+def _up_to_last_given(inputs: Sequence[Any], are_given: Sequence[bool]) -> Sequence[Any]:
+    """An absent input before that keeps its place, under an empty name."""
+    return inputs[: max(place for place, is_given in enumerate(are_given) if is_given) + 1]
+
+
+def _layout(value: Any) -> Layout | None:
+    kind = value.type()
+    return Layout(dtype_name(kind.dtype()), tuple(kind.sizes())) if isinstance(kind, torch.TensorType) else None
+
+
+def _fixed_size(value: Any, axis: int) -> int | None:
+    sizes = value.type().varyingSizes()
+    return sizes[axis] if sizes else None

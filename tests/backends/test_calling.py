@@ -17,11 +17,10 @@ from support import (
 )
 
 import tbe_ops as ops
-from tbe_ops import reference
 from tbe_ops.operators.judging import as_tuple, plan
 from tbe_ops.operators.registry import operators
 
-NOT_PRODUCTS = [name for name, each in operators().items() if not hasattr(reference.load(each.stem), "IS_PRODUCT")]
+NOT_PRODUCTS = [name for name, each in operators().items() if not hasattr(each.part("reference"), "IS_PRODUCT")]
 
 every_operator = pytest.mark.parametrize("name", operators())
 
@@ -45,10 +44,10 @@ def with_length(arguments, length):
 def test_the_reference_has_the_public_signature(name):
     operator = operators()[name]
     public = inspect.signature(operator.function).parameters
-    own = inspect.signature(getattr(reference.load(operator.stem), name)).parameters
-    assert [(each.name, each.kind, each.default) for each in own.values()] == [
-        (each.name, each.kind, each.default) for each in public.values() if each.name not in ("out", "backend", "soc")
-    ]
+    own = inspect.signature(getattr(operator.part("reference"), name)).parameters
+    assert {name: each.kind for name, each in own.items()} == {
+        name: each.kind for name, each in public.items() if name not in ("out", "backend", "soc")
+    }
 
 
 @every_operator

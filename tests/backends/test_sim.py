@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import tbe_ops as ops
-from tbe_ops.backends import sim
 from tbe_ops.backends.sim.binaries import cann_arguments, describe
 from tbe_ops.backends.sim.launch import run_program
 from tbe_ops.core import accuracy
@@ -18,7 +17,7 @@ from tbe_ops.emulator import emulate, load_impl
 from tbe_ops.emulator.tbe.common.op_context import OpContext
 from tbe_ops.operators import judging as check
 from tbe_ops.operators.registry import operators
-from tbe_ops.operators.rope.reference import rope_case
+from tbe_ops.operators.rope.cases import rope_case
 
 # Each number of cores that a kernel may be tiled for, and each family.
 TIK_CHIPS = [f"Ascend{model}" for model in ("910B1", "910_9362", "910ProB", "910B4", "910A", "310P3", "310P1")]
@@ -142,7 +141,7 @@ def test_common_heads_move_no_single_elements(soc, head, mode):
     from tbe_ops.emulator.aicore.trace import Trace
 
     table = Layout("float32", (64, head // 2))
-    built = sim.build("rope", [Layout("float16", (1, 64, 4, head)), table, table], {"mode": mode}, soc)
+    built = operators()["rope"].build([Layout("float16", (1, 64, 4, head)), table, table], {"mode": mode}, soc)
     names = {instruction.form.call.name for instruction in Trace(built.program, built.flowtable).instructions(0)}
     assert "vmul" in names
     assert "scalar_store" not in names
@@ -157,8 +156,10 @@ def test_known_shapes_build_without_a_flowtable(soc, name):
         else rope_case((2, 9, 3, 64), "float16", rows="positions [S]").arguments
     )
     operator = operators()[name]
-    inputs = [arguments[tensor.name] for tensor in operator.schema.inputs]
-    built = sim.build(name, [Layout(array.dtype.name, array.shape) for array in inputs], arguments, soc, dynamic=False)
+    inputs = [arguments[tensor.name] for tensor in operator.declaration.inputs]
+    built = operators()[name].build(
+        [Layout(array.dtype.name, array.shape) for array in inputs], arguments, soc, dynamic=False
+    )
     assert built.flowtable is None
     assert not built.program.flowtable
     expected = operator.function(**arguments, backend="sim", soc=soc)
@@ -177,15 +178,23 @@ def test_known_shapes_take_a_flowtable_in_dynamic_mode(soc, name):
         else rope_case((2, 9, 3, 64), "float16", rows="positions [S]").arguments
     )
     operator = operators()[name]
-    stem, inputs = operator.schema.stem, [arguments[tensor.name] for tensor in operator.schema.inputs]
+    stem, inputs = operator.declaration.stem, [arguments[tensor.name] for tensor in operator.declaration.inputs]
     layouts = [Layout(array.dtype.name, array.shape) for array in inputs]
-    known = cann_arguments(operator.schema, layouts, operator.bind(layouts, arguments), CHIPS[soc], dynamic=False)
+    known = cann_arguments(
+        operator.declaration,
+        layouts,
+        operator.bind_call(layouts + [None] * (len(operator.declaration.inputs) - len(layouts)), arguments),
+        CHIPS[soc],
+        dynamic=False,
+    )
     with emulate(soc) as emulation, OpContext("dynamic") as context:
         getattr(load_impl(stem), stem)(*known, stem)
         tiling = context.get_compile_info()["tiling"]
         host_tiling = load_impl("idioms.program").HostTiling(tiling["sizes"], tiling["table"])
     flowtable = host_tiling.flowtable([array.shape for array in inputs])
-    built = replace(sim.build(name, layouts, arguments, soc), program=emulation.kernels[stem], flowtable=flowtable)
+    built = replace(
+        operators()[name].build(layouts, arguments, soc), program=emulation.kernels[stem], flowtable=flowtable
+    )
     expected = operator.function(**arguments, backend="sim", soc=soc)
     result = np.empty_like(expected)
     run_program(built, inputs, [result])
@@ -194,14 +203,17 @@ def test_known_shapes_take_a_flowtable_in_dynamic_mode(soc, name):
 
 def test_one_binary_serves_every_length_and_few_rows_use_every_core():
     weight = Layout("float16", (4096, 4096), "FRACTAL_NZ")
-    built = [sim.build("gelu_matmul", [Layout("float16", (m, 4096)), weight], {}, "910B2") for m in (1, 32, 512, 2**33)]
+    built = [
+        operators()["gelu_matmul"].build([Layout("float16", (m, 4096)), weight], {}, "910B2")
+        for m in (1, 32, 512, 2**33)
+    ]
     assert all(each.program is built[0].program for each in built)
     assert [each.flowtable[:2] for each in built] == [[1, 24], [32, 24], [512, 24], [2**33, 24]]
 
 
 @pytest.mark.parametrize(("soc", "has_ring"), [("Ascend910A", False), ("Ascend310P3", False), ("Ascend910B4", True)])
 def test_the_panel_stays_on_the_core_or_in_l2(soc, has_ring):
-    built = sim.build("gelu_matmul", [Layout("float16", (1, 4096)), Layout("float16", (4096, 4096))], {}, soc)
+    built = operators()["gelu_matmul"].build([Layout("float16", (1, 4096)), Layout("float16", (4096, 4096))], {}, soc)
     workspace = sum(built.program.compile_info["tiling"]["workspaces"])
     assert 0 < workspace < CHIPS[soc].l2_size / 2 if has_ring else workspace == 0
 

@@ -16,7 +16,7 @@ import tbe_ops as ops
 from tbe_ops import bridge
 from tbe_ops.core.binding import Layout
 from tbe_ops.operators import judging as check
-from tbe_ops.operators.rope.reference import rope_case
+from tbe_ops.operators.rope.cases import rope_case
 
 
 class CTensor(ctypes.Structure):
@@ -62,11 +62,11 @@ def ones(*shape, dtype="float32"):
 
 def test_every_plain_case_gives_the_bits_of_the_public_function():
     for operator, case in check.plan():
-        inputs = [case.arguments.get(tensor.name) for tensor in operator.schema.inputs]
+        inputs = [case.arguments.get(tensor.name) for tensor in operator.declaration.inputs]
         if any(isinstance(tensor, ops.Tensor) for tensor in inputs):
             continue
         layouts = [None if array is None else Layout(array.dtype.name, array.shape) for array in inputs]
-        results = call(operator.schema.op_type, operator.bind(layouts, case.arguments).attributes, *inputs)
+        results = call(operator.declaration.op_type, operator.bind_call(layouts, case.arguments).attributes, *inputs)
         for result, expected in zip(results, check.as_tuple(operator.function(**case.arguments)), strict=True):
             assert (result.dtype, result.shape, result.tobytes()) == (
                 expected.dtype,

@@ -9,11 +9,11 @@ from support import assert_identical, call
 
 import tbe_ops as ops
 from tbe_ops.core.cases import normal
-from tbe_ops.operators.gelu_matmul.reference import product_case
+from tbe_ops.operators.gelu_matmul.cases import product_case
 from tbe_ops.operators.judging import as_tuple
-from tbe_ops.operators.norms.reference import norm_case
+from tbe_ops.operators.norms.cases import norm_case
 from tbe_ops.operators.registry import operators
-from tbe_ops.operators.rope.reference import rope_case
+from tbe_ops.operators.rope.cases import rope_case
 
 X = normal(np.random.default_rng(0), (3, 8), "float32")
 

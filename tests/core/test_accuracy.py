@@ -1,12 +1,17 @@
 """The rule must pass a correctly rounded result and reject the faults that such operators really have."""
 
+import functools
+
 import numpy as np
 import pytest
 
 from tbe_ops.core.accuracy import THRESHOLD, measure
 from tbe_ops.core.cases import DTYPES, normal
-from tbe_ops.operators.gelu_matmul.reference import gelu, gelu_matmul, product_case
-from tbe_ops.reference.fused_layer_norm import layer_norm
+from tbe_ops.operators.gelu_matmul.cases import product_case
+from tbe_ops.operators.gelu_matmul.reference import gelu, gelu_matmul
+from tbe_ops.operators.norms import reference
+
+layer_norm = functools.partial(reference.layer_norm, gamma=None, beta=None, axis=-1, epsilon=1e-5)
 
 
 def rows(dtype, width=1000, mean=0.0):

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from tbe_ops.core.op_schema import load_schemas
+from tbe_ops.core.declarations import declarations
 from tbe_ops.deploy.package import LIBRARIES, write_package
 
 _SYSTEM_PATH = os.environ["PATH"]
@@ -85,7 +85,7 @@ def fake_package(directory, content="library"):
     """What the installer looks at in a built package. Linking a real one needs CANN's libraries."""
     vendor = directory / "vendors/tbe_ops"
     files = dict.fromkeys([*LIBRARIES, "op_impl/ai_core/tbe/tbe_ops_impl/dynamic/__init__.py"], content)
-    ops_info = json.dumps({schema.op_type: {} for schema in load_schemas().values()})
+    ops_info = json.dumps({declaration.op_type: {} for declaration in declarations().values()})
     files["op_impl/ai_core/tbe/config/ascend910b/aic-ascend910b-ops-info.json"] = ops_info
     for name, text in files.items():
         (vendor / name).parent.mkdir(parents=True, exist_ok=True)

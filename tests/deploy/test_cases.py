@@ -14,8 +14,8 @@ import pytest
 from fake_cann import snapshot
 
 from tbe_ops.core.chips import CHIPS
-from tbe_ops.core.formats import arrange
-from tbe_ops.core.op_schema import load_schemas
+from tbe_ops.core.declarations import declarations
+from tbe_ops.core.storage import arrange
 from tbe_ops.deploy.cases import cases_folder, chip_cases, write_cases
 from tbe_ops.operators.judging import as_tuple, expected_outputs
 
@@ -60,12 +60,12 @@ def test_golden_gives_the_reference_from_the_stored_inputs(vendor, chip):
 
 @FAMILIES
 def test_every_case_is_a_combination_that_the_chip_lists(vendor, chip):
-    schemas = {s.op_type: s for schema in load_schemas().values() if (s := schema.for_chip(chip.short_name))}
+    schemas = {s.op_type: s for declaration in declarations().values() if (s := declaration.for_chip(chip.short_name))}
     found = entries(cases_folder(vendor, chip))
     assert {entry["op"] for entry in found} == set(schemas)
     for entry in found:
-        schema = schemas[entry["op"]]
-        tensors = list(zip(schema.inputs + schema.outputs, entry["input_desc"] + entry["output_desc"], strict=True))
+        declaration = schemas[entry["op"]]
+        tensors = list(zip(declaration.tensors, entry["input_desc"] + entry["output_desc"], strict=True))
         assert re.fullmatch(r"[a-z]\w+", entry["case_name"], re.ASCII)
         assert entry["case_name"].endswith("_dynamic") == (-1 in entry["input_desc"][0]["shape"])
         assert any(
@@ -74,7 +74,7 @@ def test_every_case_is_a_combination_that_the_chip_lists(vendor, chip):
                 for tensor, given in tensors
                 if given["type"] != "UNDEFINED"
             )
-            for k in range(len(schema.inputs[0].dtypes))
+            for k in range(len(declaration.inputs[0].dtypes))
         ), entry["case_name"]
 
 

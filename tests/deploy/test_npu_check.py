@@ -9,7 +9,7 @@ import pytest
 from fake_cann import FakeCann, loadable_package, snapshot
 
 from tbe_ops.core.chips import CHIPS
-from tbe_ops.core.op_schema import load_schemas
+from tbe_ops.core.declarations import declarations
 from tbe_ops.deploy.cases import chip_cases
 from tbe_ops.deploy.package import write_package
 from tbe_ops.deploy.tiny_models import graph_def, model_cases, onnx_model
@@ -170,7 +170,9 @@ def test_the_frameworks_read_the_tiny_models():
     cases = model_cases(chip_cases(CHIPS["Ascend910B2"]))
     model = onnx.load_from_string(onnx_model(cases))
     nodes = {node.name: node for node in tf.compat.v1.GraphDef.FromString(graph_def(cases)).node}
-    assert {node.op_type for node in model.graph.node} == {schema.op_type for schema in load_schemas().values()}
+    assert {node.op_type for node in model.graph.node} == {
+        declaration.op_type for declaration in declarations().values()
+    }
     declared = {value.name: value.type.tensor_type for value in model.graph.input}
     for case, node in zip(cases, model.graph.node, strict=True):
         twin = nodes[node.name]

@@ -2,30 +2,32 @@ import json
 
 import pytest
 
+from tbe_ops.core.declarations import declarations, read_schema
 from tbe_ops.core.errors import ArgumentError
 from tbe_ops.core.locations import OP_INFO
-from tbe_ops.core.op_schema import load_schemas, read_schema
 
 CHIPS = ("Ascend310B", "Ascend310P", "Ascend910", "Ascend910B", "Ascend910_93")
 FLOATS = {"float16", "bfloat16", "float32"}
 ROPE = (OP_INFO / "fused_rope.json").read_text()
 
-each_schema = pytest.mark.parametrize("schema", load_schemas().values(), ids=lambda schema: schema.stem)
+each_schema = pytest.mark.parametrize("declaration", declarations().values(), ids=lambda declaration: declaration.stem)
 
 
-def combinations(schema):
-    tensors = schema.inputs + schema.outputs
+def combinations(declaration):
+    tensors = declaration.tensors
     return list(zip(*(zip(tensor.dtypes, tensor.formats, strict=True) for tensor in tensors), strict=True))
 
 
-def dtype_combinations(schema):
-    return {tuple(dtype for dtype, _ in combination) for combination in combinations(schema)}
+def dtype_combinations(declaration):
+    return {tuple(dtype for dtype, _ in combination) for combination in combinations(declaration)}
 
 
-def signature(schema):
-    inputs = [tensor.name + "?" * tensor.optional for tensor in schema.inputs]
-    attributes = [f"{attribute.name}={attribute.default!r}" for attribute in schema.attributes]
-    return f"{schema.op_type}({', '.join(inputs + attributes)}) -> {', '.join(y.name for y in schema.outputs)}"
+def signature(declaration):
+    inputs = [tensor.name + "?" * tensor.optional for tensor in declaration.inputs]
+    attributes = [f"{attribute.name}={attribute.default!r}" for attribute in declaration.attributes]
+    return (
+        f"{declaration.op_type}({', '.join(inputs + attributes)}) -> {', '.join(y.name for y in declaration.outputs)}"
+    )
 
 
 @pytest.fixture
@@ -39,7 +41,7 @@ def read(tmp_path):
 
 
 def test_the_published_signatures_hold():
-    assert set(map(signature, load_schemas().values())) >= {
+    assert set(map(signature, declarations().values())) >= {
         "FusedLayerNorm(x, gamma?, beta?, axes=(-1,), epsilon=1e-05) -> y",
         "FusedRmsNorm(x, gamma?, axes=(-1,), epsilon=1e-06) -> y",
         "FusedAddLayerNorm(x, residual, gamma?, beta?, axes=(-1,), epsilon=1e-05) -> y, sum",
@@ -50,17 +52,17 @@ def test_the_published_signatures_hold():
 
 
 def test_attributes_have_their_choices():
-    choices = [attribute.choices for attribute in load_schemas()["fused_rope"].attributes]
+    choices = [attribute.choices for attribute in declarations()["fused_rope"].attributes]
     assert choices == [("half", "interleaved"), ("BSND", "BNSD"), None]
 
 
 @each_schema
-def test_no_combination_is_listed_twice(schema):
-    assert len(set(combinations(schema))) == len(combinations(schema))
+def test_no_combination_is_listed_twice(declaration):
+    assert len(set(combinations(declaration))) == len(combinations(declaration))
 
 
 def test_side_tensors_have_xs_dtype_or_float32():
-    schemas = load_schemas()
+    schemas = declarations()
     pairs = {(x, side) for x in FLOATS for side in (x, "float32")}
     triples = {(x, first, second) for x, first in pairs for second in (x, "float32")}
     assert dtype_combinations(schemas["fused_layer_norm"]) == {(x, gamma, beta, x) for x, gamma, beta in triples}
@@ -81,27 +83,31 @@ def test_side_tensors_have_xs_dtype_or_float32():
     ],
 )
 def test_a_chip_keeps_whole_combinations_of_its_dtypes(stem, chip, x_dtypes):
-    schema = load_schemas()[stem]
-    assert combinations(schema.for_chip(chip)) == [row for row in combinations(schema) if row[0][0] in x_dtypes]
+    declaration = declarations()[stem.removeprefix("fused_")]
+    assert combinations(declaration.for_chip(chip)) == [
+        row for row in combinations(declaration) if row[0][0] in x_dtypes
+    ]
 
 
 @pytest.mark.parametrize("stem", ["fused_gelu_matmul", "fused_rope"])
 def test_310b_has_only_the_norms(stem):
-    assert load_schemas()[stem].for_chip("Ascend310B") is None
+    assert declarations()[stem.removeprefix("fused_")].for_chip("Ascend310B") is None
 
 
 @pytest.mark.parametrize("family", ["Ascend910B", "Ascend910_93"])
 def test_gelu_matmul_has_the_one_core_type_of_matmul_v2(family):
-    assert load_schemas()["fused_gelu_matmul"].for_chip(family).to_cann()["coreType"] == {"value": "AiCore"}
+    assert declarations()["fused_gelu_matmul"].for_chip(family).to_cann()["coreType"] == {"value": "AiCore"}
 
 
 def test_a_full_chip_name_is_refused():
     with pytest.raises(ArgumentError, match=r"'Ascend910B1'.*Ascend310P"):
-        load_schemas()["fused_rope"].for_chip("Ascend910B1")
+        declarations()["fused_rope"].for_chip("Ascend910B1")
 
 
 def test_the_chip_table_names_only_what_exists():
-    inputs = {schema.op_type: {tensor.name for tensor in schema.inputs} for schema in load_schemas().values()}
+    inputs = {
+        declaration.op_type: {tensor.name for tensor in declaration.inputs} for declaration in declarations().values()
+    }
     chips = json.loads((OP_INFO / "chips.json").read_text())
     assert tuple(chips) == CHIPS
     for chip in chips.values():
@@ -114,23 +120,23 @@ def test_the_chip_table_names_only_what_exists():
 
 
 @each_schema
-def test_a_chips_entry_is_valid_op_info(schema, tmp_path):
-    on_chip = schema.for_chip("Ascend310P")
-    path = tmp_path / f"{schema.stem}.json"
-    path.write_text(json.dumps({schema.op_type: on_chip.to_cann()}))
+def test_a_chips_entry_is_valid_op_info(declaration, tmp_path):
+    on_chip = declaration.for_chip("Ascend310P")
+    path = tmp_path / f"{declaration.stem}.json"
+    path.write_text(json.dumps({declaration.op_type: on_chip.to_cann()}))
     assert read_schema(path) == on_chip
     assert "bfloat16" not in on_chip.to_cann()["input0"]["dtype"]
 
 
 def test_changing_an_entry_leaves_the_schema_alone():
-    schema = load_schemas()["fused_rope"]
-    schema.to_cann()["input0"]["name"] = "changed"
-    assert schema.to_cann() == json.loads(ROPE)["FusedRope"]
+    declaration = declarations()["fused_rope"]
+    declaration.to_cann()["input0"]["name"] = "changed"
+    assert declaration.to_cann() == json.loads(ROPE)["FusedRope"]
 
 
 @pytest.mark.parametrize("text", ["\ufeff" + ROPE, ROPE.replace("\n", "\r\n"), ROPE.replace("float32", "float")])
 def test_other_spellings_read_the_same(read, text):
-    assert read(text) == load_schemas()["fused_rope"]
+    assert read(text) == declarations()["fused_rope"]
 
 
 @pytest.mark.parametrize(

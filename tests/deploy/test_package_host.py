@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tbe_ops import ArgumentError, reference
+from tbe_ops import ArgumentError
 from tbe_ops.backends.sim.binaries import build
 from tbe_ops.core.binding import Layout
-from tbe_ops.core.op_schema import load_schemas
+from tbe_ops.core.declarations import declarations
 from tbe_ops.deploy.host_rules import load_rules, parse_rule
 from tbe_ops.deploy.sources import SHAPE_SOURCES, cpp_literal, write_sources
 from tbe_ops.emulator import emulate, load_impl
@@ -26,7 +26,7 @@ def ask(tmp_path_factory):
     """Takes pairs of a request and CANN's text. A fault comes back as a string that starts with "fault"."""
     folder = tmp_path_factory.mktemp("host")
     write_sources(folder, [*SHAPE_SOURCES, "json.h", "tiling.h", "onnx_attributes.h"])
-    rules = ",".join(f"{schema.op_type}Rule()" for schema in load_schemas().values())
+    rules = ",".join(f"{declaration.op_type}Rule()" for declaration in declarations().values())
     checks = "-fsanitize=undefined", "-fno-sanitize-recover=all", "-D_GLIBCXX_ASSERTIONS"
     source, program = Path(__file__).with_suffix(".cc"), folder / "host"
     subprocess.run([*COMPILER, *checks, f"-DALL_RULES={rules}", f"-I{folder}", source, "-o", program], check=True)
@@ -107,15 +107,17 @@ def test_compile_info_may_hold_anything_else_but_must_be_whole(ask):
 def test_exactly_the_tik_operators_have_host_tiling():
     for rule in load_rules():
         with emulate():
-            is_tik = hasattr(load_impl(rule.schema.stem), "build_kernel")
-        assert rule.has_tiling == is_tik, rule.schema.op_type
+            is_tik = hasattr(load_impl(rule.declaration.stem), "build_kernel")
+        assert rule.has_tiling == is_tik, rule.declaration.op_type
 
 
 def inference(name, shapes, **attributes):
-    schema = operators()[name].schema
-    inputs = {tensor.name: shape for tensor, shape in zip(schema.inputs, shapes, strict=False) if shape is not None}
-    attributes = {each.name: each.default for each in schema.attributes} | attributes
-    return {"job": "infer", "op_type": schema.op_type, "inputs": inputs, "attributes": attributes}, ""
+    declaration = operators()[name].declaration
+    inputs = {
+        tensor.name: shape for tensor, shape in zip(declaration.inputs, shapes, strict=False) if shape is not None
+    }
+    attributes = {each.name: each.default for each in declaration.attributes} | attributes
+    return {"job": "infer", "op_type": declaration.op_type, "inputs": inputs, "attributes": attributes}, ""
 
 
 def outputs_of(binding, x):
@@ -128,10 +130,10 @@ def outputs_of(binding, x):
 @pytest.mark.parametrize("name", operators())
 def test_inference_equals_the_python_on_the_reference_cases(ask, name):
     operator = operators()[name]
-    for case in reference.load(operator.stem).cases():
-        arrays = [case.arguments.get(tensor.name) for tensor in operator.schema.inputs]
+    for case in reference.load(operator.declaration.stem).cases():
+        arrays = [case.arguments.get(tensor.name) for tensor in operator.declaration.inputs]
         layouts = [None if each is None else Layout(logical(each).dtype.name, logical(each).shape) for each in arrays]
-        binding = operator.bind(layouts, case.arguments)
+        binding = operator.bind_call(layouts, case.arguments)
         request = inference(name, [layout and layout.shape for layout in layouts], **binding.attributes)
         assert ask(request) == [outputs_of(binding, layouts[0])], case.label
 
@@ -242,4 +244,4 @@ def test_strings_stay_text_in_cpp(tmp_path):
 )
 def test_a_faulty_rule_is_refused(entry, words):
     with pytest.raises(ArgumentError, match=f"host.json: FusedRope: .*{words}"):
-        parse_rule(load_schemas()["fused_rope"], entry)
+        parse_rule(declarations()["fused_rope"], entry)

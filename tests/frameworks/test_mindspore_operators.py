@@ -1,6 +1,7 @@
 """The functions and cells in MindSpore, on the CPU. Nothing here runs on Ascend: that is untested."""
 
 import json
+from functools import partial
 
 import mindspore as ms
 import numpy as np
@@ -9,7 +10,6 @@ from mindspore import Tensor, nn, ops
 
 import tbe_ops
 import tbe_ops.mindspore as fused
-from tbe_ops import reference
 from tbe_ops.bench.frameworks.mindspore import contenders
 from tbe_ops.core.locations import OP_INFO
 from tbe_ops.mindspore import nodes
@@ -61,7 +61,7 @@ class Call(nn.Cell):
         self.function = getattr(fused, name)
         self.names = tuple(key for key, value in arguments.items() if isinstance(value, np.ndarray))
         self.options = {key: value for key, value in arguments.items() if key not in self.names}
-        self.output_count = len(operators()[name].schema.outputs)
+        self.output_count = len(operators()[name].declaration.outputs)
 
     def construct(self, *tensors):
         if self.names[-1] == "positions":
@@ -135,7 +135,7 @@ CASES = {
 
 def float64_gradients(name, arguments, douts):
     """Central differences of the reference, for each float input."""
-    function = getattr(reference.load(operators()[name].stem), name)
+    function = partial(check.expected_outputs, operators()[name])
     floats = [key for key, value in arguments.items() if isinstance(value, np.ndarray) and value.dtype.kind != "i"]
     wide = {key: value for key, value in arguments.items() if key != "out_dtype"}
     wide |= {key: arguments[key].astype("float64") for key in floats}
@@ -143,7 +143,7 @@ def float64_gradients(name, arguments, douts):
     def loss(key, index, step):
         moved = wide[key].copy()
         moved[index] += step
-        outputs = check.as_tuple(function(**wide | {key: moved}))
+        outputs = function(wide | {key: moved})
         return sum((output * dout.astype("float64")).sum() for output, dout in zip(outputs, douts, strict=True))
 
     return {
@@ -237,7 +237,7 @@ def test_gradients_with_an_unknown_length(mode, name):
     arguments = of_length(name, 1)
     cell = Gradients(Call(name, arguments))
     dout = unknown(None, None, *((5,) if name == "gelu_matmul" else arguments["x"].shape[2:]))
-    cell.set_inputs(*with_open_axes(arguments), *[dout] * len(operators()[name].schema.outputs))
+    cell.set_inputs(*with_open_axes(arguments), *[dout] * len(operators()[name].declaration.outputs))
     for length in (1, 5, 0):
         assert_differentiates(name, of_length(name, length), cell=cell)
     assert len(cell.compile_cache) == 1
@@ -294,10 +294,10 @@ def test_another_device_is_refused(monkeypatch):
 
 @pytest.mark.parametrize("name", operators())
 def test_the_ascend_registration_is_op_info_but_its_run_is_untested(name):
-    schema = operators()[name].schema
-    ((op_type, entry),) = json.loads((OP_INFO / f"{schema.stem}.json").read_text()).items()
-    defaults = {attribute.name: attribute.default for attribute in schema.attributes}
-    info = nodes.registration(schema, "Ascend", defaults)
+    declaration = operators()[name].declaration
+    ((op_type, entry),) = json.loads((OP_INFO / f"{declaration.stem}.json").read_text()).items()
+    defaults = {attribute.name: attribute.default for attribute in declaration.attributes}
+    info = nodes.registration(declaration, "Ascend", defaults)
     assert (info["op_name"], info["target"]) == (op_type, "Ascend")
 
     groups = [entry[key] for kind in ("input", "output") for key in entry if key.startswith(kind)]
@@ -310,7 +310,9 @@ def test_the_ascend_registration_is_op_info_but_its_run_is_untested(name):
         (key, entry[f"attr_{key}"]["type"]) for key in entry["attr"]["list"].split(",")
     ]
 
-    node = nodes.primitive(name, "Ascend", len(schema.inputs), tuple(defaults.values()))  # MindSpore parses it
+    node = nodes.primitive(
+        name, "Ascend", (True,) * len(declaration.inputs), tuple(defaults.values())
+    )  # MindSpore parses it
     assert node.attrs["reg_op_name"] == op_type
     assert {key: node.attrs[key] for key in defaults} == defaults
 

@@ -1,6 +1,7 @@
 """The six functions: values, gradients, nodes and refusals."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,12 +9,12 @@ import tensorflow as tf
 from tensorflow.python.framework import kernels
 
 import tbe_ops
-from tbe_ops import ArgumentError, reference
+from tbe_ops import ArgumentError
 from tbe_ops.operators import judging as check
-from tbe_ops.operators.gelu_matmul.reference import product_case
-from tbe_ops.operators.norms.reference import norm_case
+from tbe_ops.operators.gelu_matmul.cases import product_case
+from tbe_ops.operators.norms.cases import norm_case
 from tbe_ops.operators.registry import operators
-from tbe_ops.operators.rope.reference import rope_case
+from tbe_ops.operators.rope.cases import rope_case
 
 CASES = [
     ("layer_norm", norm_case(["x", "gamma", "beta"], (2, 3, 8), "float32")),
@@ -54,7 +55,7 @@ def tensors_of(arguments):
 
 def numerical_gradient(name, arguments, key, upstream):
     """Central differences of the float64 reference."""
-    function = getattr(reference.load(operators()[name].stem), name)
+    function = partial(check.expected_outputs, operators()[name])
     wide = arguments | {
         each: value.astype(np.float64)
         for each, value in arguments.items()
@@ -62,7 +63,7 @@ def numerical_gradient(name, arguments, key, upstream):
     }
 
     def loss(change):
-        outputs = check.as_tuple(function(**(wide | {key: wide[key] + change.reshape(wide[key].shape)})))
+        outputs = function(wide | {key: wide[key] + change.reshape(wide[key].shape)})
         return sum(
             (output * weights.astype(np.float64)).sum() for output, weights in zip(outputs, upstream, strict=True)
         )

@@ -12,10 +12,11 @@ from torch import nn
 from transformers import AutoConfig, AutoModel
 
 import tbe_ops.torch as fused
+from tbe_ops.core.declarations import options_from_attributes
 from tbe_ops.operators.registry import operator_of, operators
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
-SCHEMAS = {operator.schema.op_type: operator.schema for operator in operators().values()}
+SCHEMAS = {operator.declaration.op_type: operator.declaration for operator in operators().values()}
 
 
 class Everything(nn.Module):
@@ -63,8 +64,8 @@ def export(tmp_path_factory):
 def by_our_function(op_type):
     def run(self, *inputs, **attributes):
         operator = operator_of(op_type)
-        arrays = {tensor.name: array for tensor, array in zip(operator.schema.inputs, inputs, strict=False)}
-        results = operator.function(**arrays, **operator.options(attributes))
+        arrays = {tensor.name: array for tensor, array in zip(operator.declaration.inputs, inputs, strict=False)}
+        results = operator.function(**arrays, **options_from_attributes(operator.declaration, attributes))
         return results if isinstance(results, tuple) else (results,)
 
     return type(op_type, (OpRun,), {"op_domain": "", "_run": run})

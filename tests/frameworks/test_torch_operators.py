@@ -111,11 +111,13 @@ def test_values_and_every_gradient_match_float64(name, shapes, options, dtype):
     [(name, shapes, torch.float32) for name, shapes, _ in USUAL] + [(*USUAL[2][:2], torch.bfloat16)],
 )
 def test_opcheck_with_the_names_of_op_info(name, shapes, dtype):
-    schema = operators()[name].schema
-    overload = getattr(torch.ops.tbe_ops, schema.op_type).default
-    assert [a.name for a in overload._schema.arguments] == [a.name for a in (*schema.inputs, *schema.attributes)]
+    declaration = operators()[name].declaration
+    overload = getattr(torch.ops.tbe_ops, declaration.op_type).default
+    assert [a.name for a in overload._schema.arguments] == [
+        a.name for a in (*declaration.inputs, *declaration.attributes)
+    ]
     inputs = tensors(dtype, **shapes) | {"positions": ROWS}
-    arguments = [inputs[tensor.name] for tensor in schema.inputs] + [a.default for a in schema.attributes]
+    arguments = [inputs[tensor.name] for tensor in declaration.inputs] + [a.default for a in declaration.attributes]
     assert set(torch.library.opcheck(overload, arguments).values()) == {"SUCCESS"}
 
 

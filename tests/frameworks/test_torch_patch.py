@@ -42,7 +42,9 @@ def run(model):
     """The output, and how often each operator type ran."""
 
     def calls():
-        return Counter({operators()[n].schema.op_type: entry["calls"] for n, entry in ops.stats()["operators"].items()})
+        return Counter(
+            {operators()[n].declaration.op_type: entry["calls"] for n, entry in ops.stats()["operators"].items()}
+        )
 
     before = calls()
     torch.manual_seed(1)

@@ -10,7 +10,8 @@ import pytest
 
 import tbe_ops as ops
 from tbe_ops.core.chips import find_chip
-from tbe_ops.core.op_schema import load_schemas
+from tbe_ops.core.declarations import combinations_on, declarations
+from tbe_ops.core.locations import OP_INFO
 from tbe_ops.emulator import emulate, load_impl
 from tbe_ops.emulator.apache_tvm import te, tvm
 
@@ -60,9 +61,9 @@ def parameter_shape(shape, axes):
 
 def arguments(stem, x, gamma=None, axes=(-1,), epsilon=1e-5, **others):
     """Positional arguments in op info's order. beta is like gamma, and the rest like x, unless they are given."""
-    schema = load_schemas()[stem]
+    declaration = declarations()[stem.removeprefix("fused_")]
     tensors = {"gamma": gamma, "beta": gamma, **others}
-    return [*(tensors.get(item.name, x) for item in schema.inputs + schema.outputs), axes, epsilon]
+    return [*(tensors.get(item.name, x) for item in declaration.tensors), axes, epsilon]
 
 
 def build(stem, args, soc="Ascend910B1", mode="dynamic"):
@@ -72,7 +73,7 @@ def build(stem, args, soc="Ascend910B1", mode="dynamic"):
 
         load_impl(stem)
         with OpContext(mode):
-            get_operator(load_schemas()[stem].op_type).get_func()(*args, "kernel")
+            get_operator(declarations()[stem.removeprefix("fused_")].op_type).get_func()(*args, "kernel")
     return emulation.kernels["kernel"]
 
 
@@ -82,15 +83,12 @@ def ask(stem, function, args, soc="Ascend910B1"):
 
 
 def listed_combinations(stem, soc):
-    """Each is a tuple of (dtype, format), one per tensor."""
-    schema = load_schemas()[stem].for_chip(find_chip(soc).short_name)
-    columns = (zip(item.dtypes, item.formats, strict=True) for item in schema.inputs + schema.outputs)
-    return list(zip(*columns, strict=True))
+    return [tuple(row.values()) for row in combinations_on(declarations()[stem.removeprefix("fused_")], find_chip(soc))]
 
 
 def offered_combinations(stem, args, soc="Ascend910B1"):
     table = json.loads(ask(stem, "op_select_format", args, soc))
-    entry = load_schemas()[stem].to_cann()
+    entry = next(iter(json.loads((OP_INFO / f"{stem}.json").read_text()).values()))
     assert {group: keys["name"] for group, keys in table.items()} == {
         group: keys["name"] for group, keys in entry.items() if "name" in keys
     }
@@ -103,14 +101,14 @@ def offered_combinations(stem, args, soc="Ascend910B1"):
 @pytest.mark.parametrize("soc", SOCS)
 @pytest.mark.parametrize("mode", ["dynamic", "static"])
 def test_every_listed_combination_builds(stem, soc, mode):
-    schema = load_schemas()[stem]
+    declaration = declarations()[stem.removeprefix("fused_")]
     for combination in listed_combinations(stem, soc):
-        shape, ori_format, axes = EXAMPLES[combination[0][1], combination[len(schema.inputs) - 1][1]]
+        shape, ori_format, axes = EXAMPLES[combination[0][1], combination[len(declaration.inputs) - 1][1]]
         if mode == "static":
             shape = tuple(5 if length == -1 else length for length in shape)
         tensors = [
             tensor(parameter_shape(shape, axes) if item.optional else shape, dtype, format, ori_format)
-            for item, (dtype, format) in zip(schema.inputs + schema.outputs, combination, strict=True)
+            for item, (dtype, format) in zip(declaration.tensors, combination, strict=True)
         ]
         assert ask(stem, "check_supported", [*tensors, axes, 1e-5], soc) == (True, "")
         for case in build(stem, [*tensors, axes, 1e-5], soc, mode).cases:
@@ -121,11 +119,11 @@ def test_every_listed_combination_builds(stem, soc, mode):
 @each_norm
 @pytest.mark.parametrize("function", [None, "check_supported", "op_select_format"])
 def test_arguments_and_defaults_follow_op_info(stem, function):
-    schema = load_schemas()[stem]
+    declaration = declarations()[stem.removeprefix("fused_")]
     with emulate():
         parameters = list(inspect.signature(getattr(load_impl(stem), function or stem)).parameters.values())
-    expected = [(attribute.name, attribute.default) for attribute in schema.attributes] + [("kernel_name", stem)]
-    assert [(item.name, item.default) for item in parameters[len(schema.inputs + schema.outputs) :]] == expected
+    expected = [(attribute.name, attribute.default) for attribute in declaration.attributes] + [("kernel_name", stem)]
+    assert [(item.name, item.default) for item in parameters[len(declaration.tensors) :]] == expected
 
 
 @pytest.mark.parametrize("given", [(), ("gamma",), ("beta",)])
@@ -266,21 +264,21 @@ IMAGE = tensor((2, 35, 3, 5), format="NC1HWC0", ori_format="NCHW")
         ({"x": tensor((-1, 70), format="FRACTAL_NZ"), "axes": [0]}, "x or gamma must give its length"),
         ({"x": tensor((2, -1, 3, 5), format="NC1HWC0", ori_format="NCHW")}, "axis 1 .* is padded in NC1HWC0"),
         ({"x": tensor((21, -1), format="FRACTAL_NZ"), "axes": [0]}, "axis 1 .* is padded in FRACTAL_NZ"),
-        ({"x": tensor((4, 8), format="FRACTAL_Z")}, "format FRACTAL_Z is not one of"),
+        ({"x": tensor((4, 8), format="FRACTAL_Z")}, "x is in FRACTAL_Z, but must be in ND"),
         ({"x": {**IMAGE, "ori_format": "ND"}}, "4-D NCHW or NHWC original"),
         ({"x": {**IMAGE, "shape": (2, 5, 3, 5, 8)}}, r"must be stored as \[2, 3, 3, 5, 16\]"),
         ({"x": {**tensor((8,)), "format": "FRACTAL_NZ"}}, "2 or more dimensions"),
-        ({"x": ROWS, "axes": [2]}, "one or more of x's 2 axes"),
-        ({"x": ROWS, "axes": []}, "one or more of x's 2 axes"),
-        ({"x": ROWS, "axes": None}, "one or more of x's 2 axes"),
-        ({"x": ROWS, "axes": [1, -1]}, "same axis twice"),
-        ({"x": ROWS, "epsilon": -1e-5}, "epsilon must be"),
-        ({"x": ROWS, "epsilon": None}, "epsilon must be"),
-        ({"x": ROWS, "y": tensor((-1, 70), "float32")}, "y is float32"),
+        ({"x": ROWS, "axes": [2]}, "one or more from -2 to 1"),
+        ({"x": ROWS, "axes": []}, "one or more from -2 to 1"),
+        ({"x": ROWS, "axes": None}, "one or more from -2 to 1"),
+        ({"x": ROWS, "axes": [1, -1]}, "names an axis of x .* twice"),
+        ({"x": ROWS, "epsilon": -1e-5}, "epsilon is .*; it must be"),
+        ({"x": ROWS, "epsilon": None}, "epsilon is .*; it must be"),
+        ({"x": ROWS, "y": tensor((-1, 70), "float32")}, "y has dtype float32"),
         ({"x": ROWS, "y": tensor((-1, 70), format="FRACTAL_NZ")}, "y is .* must be like x"),
-        ({"x": ROWS, "gamma": tensor((70,), "bfloat16")}, "gamma is bfloat16.* float16 or float32"),
-        ({"x": ROWS, "gamma": tensor((71,))}, r"gamma has shape \[71\].* need \[70\]"),
-        ({"x": ROWS, "gamma": tensor((2, 70))}, r"gamma has shape \[2, 70\]"),
+        ({"x": ROWS, "gamma": tensor((70,), "bfloat16")}, "gamma has dtype bfloat16.* float16 or float32"),
+        ({"x": ROWS, "gamma": tensor((71,))}, r"gamma has shape \(71,\).* must be \(70,\)"),
+        ({"x": ROWS, "gamma": tensor((2, 70))}, r"gamma has shape \(2, 70\)"),
         ({"x": IMAGE, "gamma": tensor((35, 3, 5)), "axes": [1, 2, 3]}, "gamma.* is not stored in the order"),
         ({"x": IMAGE, "gamma": tensor((2, 35)), "axes": [0, 1]}, "gamma.* is not stored in the order"),
         ({"x": ROWS, "gamma": tensor((1, 70), format="FRACTAL_NZ")}, "gamma.* is not stored in the order"),
@@ -301,16 +299,16 @@ def test_bfloat16_is_refused_on_chips_without_it(soc):
     args = arguments("fused_rms_norm", tensor((-1, 70), "bfloat16"))
     assert ask("fused_rms_norm", "check_supported", args, soc) == (
         False,
-        "x is bfloat16, but this chip takes float16, float32",
+        "x is bfloat16, but on this chip it must be float16 or float32",
     )
 
 
 @pytest.mark.parametrize(
     ("given", "reason"),
     [
-        ({"x": ROWS, "residual": tensor((-1, 1))}, "residual is [-1, 1] in ND, but must be like x"),
-        ({"x": ROWS, "residual": tensor((-1, 70), "float32")}, "residual is float32"),
-        ({"x": tensor((-1, -1)), "gamma": tensor((70,)), "beta": tensor((71,))}, "beta has shape [71]"),
+        ({"x": ROWS, "residual": tensor((-1, 1))}, "residual has shape (-1, 1); for x of shape (-1, 70)"),
+        ({"x": ROWS, "residual": tensor((-1, 70), "float32")}, "residual has dtype float32"),
+        ({"x": tensor((-1, -1)), "gamma": tensor((70,)), "beta": tensor((71,))}, "beta has shape (71,)"),
         ({"x": tensor((2,) * 7, format="FRACTAL_NZ")}, "at most 8"),
     ],
 )

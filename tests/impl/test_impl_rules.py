@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
+from tbe_ops.core.declarations import declarations
 from tbe_ops.core.locations import IMPL
-from tbe_ops.core.op_schema import load_schemas
 from tbe_ops.emulator import emulate, load_impl
 
 NEWER_MODULES = {"graphlib", "tomllib", "zoneinfo"}
@@ -75,14 +75,17 @@ def test_newer_python_is_noticed(source):
     assert newer_python(source)
 
 
-@pytest.mark.parametrize("schema", load_schemas().values(), ids=lambda schema: schema.stem)
-def test_the_compute_is_registered_unfused_and_takes_what_op_info_lists(schema):
+@pytest.mark.parametrize("declaration", declarations().values(), ids=lambda declaration: declaration.stem)
+def test_the_compute_is_registered_unfused_and_takes_what_op_info_lists(declaration):
     with emulate():
         from tbe.common.register import get_op_compute
 
-        load_impl(schema.stem)
-        compute = get_op_compute(schema.op_type)
+        load_impl(declaration.stem)
+        compute = get_op_compute(declaration.op_type)
     assert not compute.if_support_fusion()
     names = list(inspect.signature(compute.get_func()).parameters)
-    assert names[: len(schema.inputs)] == [tensor.name for tensor in schema.inputs]
-    assert names[len(schema.inputs + schema.outputs) :] == [*(item.name for item in schema.attributes), "kernel_name"]
+    assert names[: len(declaration.inputs)] == [tensor.name for tensor in declaration.inputs]
+    assert names[len(declaration.tensors) :] == [
+        *(item.name for item in declaration.attributes),
+        "kernel_name",
+    ]

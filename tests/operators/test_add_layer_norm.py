@@ -3,7 +3,7 @@ from norm_suite import AddNormSuite
 from support import assert_correct, assert_refused, check_cases
 
 
-@check_cases("fused_add_layer_norm")
+@check_cases("add_layer_norm")
 def test_check_cases(arguments):
     assert_correct("add_layer_norm", arguments)
 

@@ -2,7 +2,7 @@ from norm_suite import AddNormSuite
 from support import assert_correct, check_cases
 
 
-@check_cases("fused_add_rms_norm")
+@check_cases("add_rms_norm")
 def test_check_cases(arguments):
     assert_correct("add_rms_norm", arguments)
 

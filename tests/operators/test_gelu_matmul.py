@@ -6,7 +6,8 @@ from support import assert_correct, assert_identical, assert_refused, assert_wit
 
 import tbe_ops as ops
 from tbe_ops.core.cases import DTYPES
-from tbe_ops.operators.gelu_matmul.reference import gelu, product_case
+from tbe_ops.operators.gelu_matmul.cases import product_case
+from tbe_ops.operators.gelu_matmul.reference import gelu
 
 NAME = "gelu_matmul"
 
@@ -21,7 +22,7 @@ def gelu_of(values, approximate):
     return ops.gelu_matmul(values[:, None], one, approximate=approximate)[:, 0]
 
 
-@check_cases("fused_gelu_matmul")
+@check_cases("gelu_matmul")
 def test_check_cases(arguments):
     assert_correct(NAME, arguments)
 

@@ -3,7 +3,7 @@ from norm_suite import NormSuite
 from support import assert_correct, assert_refused, check_cases
 
 
-@check_cases("fused_layer_norm")
+@check_cases("layer_norm")
 def test_check_cases(arguments):
     assert_correct("layer_norm", arguments)
 

@@ -2,7 +2,7 @@ from norm_suite import NormSuite
 from support import assert_correct, check_cases
 
 
-@check_cases("fused_rms_norm")
+@check_cases("rms_norm")
 def test_check_cases(arguments):
     assert_correct("rms_norm", arguments)
 

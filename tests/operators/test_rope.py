@@ -7,7 +7,7 @@ from support import assert_correct, assert_identical, assert_refused, assert_wit
 import tbe_ops as ops
 from tbe_ops.core import accuracy
 from tbe_ops.core.cases import DTYPES
-from tbe_ops.operators.rope.reference import rope_case
+from tbe_ops.operators.rope.cases import rope_case
 
 NAME = "rope"
 ROWS = ["in order", "per batch", "positions [S]", "positions [B, S]"]
@@ -17,7 +17,7 @@ def ones(*shape, dtype="float32"):
     return np.ones(shape, dtype)
 
 
-@check_cases("fused_rope")
+@check_cases("rope")
 def test_check_cases(arguments):
     assert_correct(NAME, arguments)
 

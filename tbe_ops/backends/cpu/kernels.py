@@ -20,7 +20,7 @@ from tbe_ops.core.kernel_spec import KernelSpec
 from tbe_ops.core.locations import IMPL, PACKAGE
 from tbe_ops.native import cache, host
 
-NATIVE = PACKAGE / "cpu" / "native"
+NATIVE = PACKAGE / "native" / "runtime"
 C_FLAGS = ("-pthread", "-fvisibility=hidden")  # the launcher and the bridge each keep their own runtime
 
 
@@ -98,7 +98,7 @@ def _import_launcher(library: Path) -> ModuleType:
 
 
 def toolchain_key() -> tuple[str, ...]:
-    sources = cache.source_digest(IMPL, PACKAGE / "cpu", PACKAGE / "emulator")
+    sources = cache.source_digest(IMPL, PACKAGE / "backends" / "cpu", PACKAGE / "emulator" / "tbe")
     return sources, host.instruction_set().name, _tvm_version()
 
 

@@ -7,30 +7,32 @@ import numpy as np
 
 from tbe_ops.backends.cpu import kernels
 from tbe_ops.core.binding import Arrays, Binding
+from tbe_ops.core.declarations import Declaration
 from tbe_ops.core.kernel_spec import KernelSpec
-from tbe_ops.core.op_schema import OpSchema
 
 Launch = Callable[..., Arrays]  # launch(inputs, results=None) -> results; a result that is None gets allocated
 
 
-def kernel_spec(schema: OpSchema, binding: Binding) -> KernelSpec:
+def kernel_spec(declaration: Declaration, binding: Binding) -> KernelSpec:
     """Float attributes stay out of the kernel, so that a new epsilon compiles nothing."""
     values = {**binding.attributes, **binding.view.attributes}
     attributes = tuple(
-        float if attribute.type == "float" else values[attribute.name] for attribute in schema.attributes
+        float if attribute.type == "float" else values[attribute.name] for attribute in declaration.attributes
     )
-    return KernelSpec(schema.stem, schema.op_type, binding.view.inputs, binding.view.outputs, attributes)
+    return KernelSpec(declaration.stem, declaration.op_type, binding.view.inputs, binding.view.outputs, attributes)
 
 
-def scalars_of(schema: OpSchema, binding: Binding) -> list[object]:
-    return [binding.attributes[attribute.name] for attribute in schema.attributes if attribute.type == "float"]
+def scalars_of(declaration: Declaration, binding: Binding) -> list[object]:
+    return [binding.attributes[attribute.name] for attribute in declaration.attributes if attribute.type == "float"]
 
 
-def prepare(schema: OpSchema, binding: Binding, counters: np.ndarray) -> Launch:
-    spec = kernel_spec(schema, binding)
-    kernel = kernels.kernel_for(spec) if binding.outputs[0].size else kernels.Kernel(plan=0, run=0)
+def prepare(declaration: Declaration, binding: Binding, counters: np.ndarray) -> Launch:
+    spec = kernel_spec(declaration, binding)
+    kernel = (
+        kernels.kernel_for(spec) if any(output.size for output in binding.outputs) else kernels.Kernel(plan=0, run=0)
+    )
     sizes = [binding.view.sizes[name] for name in spec.size_names]
-    scalars = scalars_of(schema, binding)
+    scalars = scalars_of(declaration, binding)
     return kernels.launcher().prepare(
         kernel.plan,
         kernel.run,

@@ -4,18 +4,17 @@ import functools
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tbe_ops.core.binding import Binding, Layout
-from tbe_ops.core.chips import Chip, find_chip
+from tbe_ops.core.chips import Chip
+from tbe_ops.core.declarations import Declaration, refusing
 from tbe_ops.core.errors import ArgumentError
-from tbe_ops.core.op_schema import OpSchema, load_schemas
 from tbe_ops.emulator import emulate, load_impl
-from tbe_ops.operators.registry import operators
 
 Descriptor = dict[str, Any]
 
@@ -28,19 +27,11 @@ class Launchable:
 
 
 def build(
-    operator_name: str, layouts: Sequence[Layout | None], options: Mapping[str, Any], soc: str, *, dynamic: bool = True
+    declaration: Declaration, layouts: Sequence[Layout | None], binding: Binding, chip: Chip, *, dynamic: bool = True
 ) -> Launchable:
-    """From a call of the public function. Without `dynamic`, the binary is for these very shapes."""
-    operator = operators()[operator_name]
-    layouts = [*layouts, *[None] * (len(operator.schema.inputs) - len(layouts))]
-    return build_bound(operator.schema, layouts, operator.bind(layouts, options), find_chip(soc), dynamic=dynamic)
-
-
-def build_bound(
-    schema: OpSchema, layouts: Sequence[Layout | None], binding: Binding, chip: Chip, *, dynamic: bool = True
-) -> Launchable:
-    arguments = cann_arguments(schema, layouts, binding, chip, dynamic=dynamic)
-    program = _build(schema.stem, chip.name, json.dumps(arguments), _tuning_state())
+    """Without `dynamic`, the binary is for these very shapes."""
+    arguments = cann_arguments(declaration, layouts, binding, chip, dynamic=dynamic)
+    program = _build(declaration, chip.name, json.dumps(arguments), _tuning_state())
     tiling = getattr(program, "compile_info", {}).get("tiling")
     flowtable = None
     if tiling:
@@ -52,25 +43,31 @@ def build_bound(
 
 
 def cann_arguments(
-    schema: OpSchema, layouts: Sequence[Layout | None], binding: Binding, chip: Chip, *, dynamic: bool
+    declaration: Declaration, layouts: Sequence[Layout | None], binding: Binding, chip: Chip, *, dynamic: bool
 ) -> list[Any]:
     """What CANN would pass to the entry function. If the operator refuses it, ArgumentError gives the reason."""
-    if schema.for_chip(chip.short_name) is None:
-        raise ArgumentError(f"{schema.op_type} has no kernel for {chip.name}")
-    open_axes = [*binding.open_axes, *[binding.open_axes[0]] * len(binding.outputs)]
-    attributes = [binding.attributes[attribute.name] for attribute in schema.attributes]
+    open_axes = [*binding.open_axes]
+    open_axes += [[axis for axis, dim in enumerate(dims) if dim] for dims in binding.open_output_dims()]
+    attributes = [binding.attributes[attribute.name] for attribute in declaration.attributes]
     reasons = []
     for inputs in filter(None, (layouts, binding.alternative_inputs)):
         tensors = zip((*inputs, *binding.outputs), open_axes, strict=True)
         arguments: list[Any] = [layout and describe(layout, axes if dynamic else ()) for layout, axes in tensors]
         arguments += [list(value) if isinstance(value, tuple) else value for value in attributes]
-        with emulate(chip):
-            _select_cores(schema, chip)
-            is_supported, reason = load_impl(schema.stem).check_supported(*arguments)
-        if is_supported:
+        reasons.append(chip_refusal(declaration, arguments, chip))
+        if not reasons[-1]:
             return arguments
-        reasons.append(reason)
-    raise ArgumentError(f"on {chip.name}, {reasons[0]}")
+    raise ArgumentError(reasons[0])
+
+
+def chip_refusal(declaration: Declaration, arguments: Sequence[Any], chip: Chip) -> str | None:
+    """What `check_supported` has against the tensors' descriptors and the attributes, if anything."""
+    if chip.short_name in declaration.lacking_families:
+        return f"{declaration.op_type} has no kernel for {chip.name}"
+    with emulate(chip):
+        _select_cores(declaration, chip)
+        is_supported, reason = load_impl(declaration.stem).check_supported(*arguments)
+    return None if is_supported else f"on {chip.name}, {reason}"
 
 
 def describe(layout: Layout, open_axes: Sequence[int] = ()) -> Descriptor:
@@ -91,27 +88,24 @@ def describe(layout: Layout, open_axes: Sequence[int] = ()) -> Descriptor:
 
 
 @functools.lru_cache(64)
-def _build(stem: str, soc: str, arguments_json: str, tuning_state: object) -> Any:
+def _build(declaration: Declaration, soc: str, arguments_json: str, tuning_state: object) -> Any:
+    stem = declaration.stem
     arguments = json.loads(arguments_json)
     is_dynamic = any(isinstance(argument, dict) and -1 in argument["shape"] for argument in arguments)
     with emulate(soc) as emulation:
         from tbe.common.context.op_context import OpContext
 
-        _select_cores(load_schemas()[stem], emulation.chip)
-        with OpContext("dynamic" if is_dynamic else "static"):
-            try:
-                getattr(load_impl(stem), stem)(*arguments, stem)
-            except load_impl("common.checks").UnsupportedError as error:
-                raise ArgumentError(f"on {soc}, {error}") from None
+        _select_cores(declaration, emulation.chip)
+        with OpContext("dynamic" if is_dynamic else "static"), refusing(f"on {soc}, "):
+            getattr(load_impl(stem), stem)(*arguments, stem)
     return emulation.kernels[stem]
 
 
-def _select_cores(schema: OpSchema, chip: Chip) -> None:
+def _select_cores(declaration: Declaration, chip: Chip) -> None:
     """On a split chip, CANN compiles an operator that does not ask for the Cube for the Vector cores."""
     from tbe.common import platform
 
-    on_chip = schema.for_chip(chip.short_name)
-    if chip.cube_vector_split and on_chip and "AiCore" not in on_chip.core_types:
+    if chip.cube_vector_split and not declaration.uses_cube:
         platform.set_current_compile_soc_info(chip.name, "VectorCore")
 
 

@@ -6,23 +6,23 @@ from collections.abc import Sequence
 import numpy as np
 
 from tbe_ops.backends.cpu.launch import Launch
-from tbe_ops.backends.sim.binaries import Launchable, build_bound
+from tbe_ops.backends.sim.binaries import Launchable, build
 from tbe_ops.core.binding import Arrays, Binding, Layout
 from tbe_ops.core.chips import Chip
-from tbe_ops.core.op_schema import OpSchema
+from tbe_ops.core.declarations import Declaration
 from tbe_ops.emulator.aicore.simulator import simulate
 from tbe_ops.emulator.tbe.tik.program import Program
 
 
 def prepare(
-    schema: OpSchema, layouts: Sequence[Layout | None], binding: Binding, chip: Chip, counters: np.ndarray
+    declaration: Declaration, layouts: Sequence[Layout | None], binding: Binding, chip: Chip, counters: np.ndarray
 ) -> Launch:
     def launch(inputs: Arrays, targets: Arrays | None = None) -> Arrays:
         results = tuple(
             np.empty(layout.storage_shape, layout.dtype) if target is None else target
             for layout, target in zip(binding.outputs, targets or [None] * len(binding.outputs), strict=True)
         )
-        built = build_bound(schema, layouts, binding, chip) if results[0].size else None
+        built = build(declaration, layouts, binding, chip) if any(result.size for result in results) else None
         given, start = tuple(array for array in inputs if array is not None), time.perf_counter_ns()
         if built and isinstance(built.program, Program):
             run_program(built, given, results)

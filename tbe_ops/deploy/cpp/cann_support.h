@@ -36,17 +36,34 @@ inline std::vector<int64_t> ToCann(const Shape &shape) {
 }
 
 // At run time, attributes are found by their place in the prototype.
-inline void ReadAttributes(const Rule &rule, const gert::RuntimeAttrs *attributes, Call *call) {
-  if (attributes == nullptr) return;
-  for (const Rule::Attribute &attribute : rule.attributes) {
-    if (attribute.is_bool) {
-      if (const bool *flag = attributes->GetBool(attribute.index)) {
-        call->attributes[attribute.name] = *flag ? "true" : "false";
-      }
-    } else if (const char *text = attributes->GetStr(attribute.index)) {
-      call->attributes[attribute.name] = text;
-    }
+struct RuntimeNode {
+  const gert::RuntimeAttrs *attributes;
+
+  bool Get(const Rule::Attribute &attribute, bool *value) {
+    return attributes && Copy(attributes->GetBool(attribute.index), value);
   }
-}
+
+  bool Get(const Rule::Attribute &attribute, int64_t *value) {
+    return attributes && Copy(attributes->GetInt(attribute.index), value);
+  }
+
+  bool Get(const Rule::Attribute &attribute, std::string *value) {
+    const char *text = attributes ? attributes->GetStr(attribute.index) : nullptr;
+    if (text) *value = text;
+    return text;
+  }
+
+  bool Get(const Rule::Attribute &attribute, std::vector<int64_t> *value) {
+    const auto *list = attributes ? attributes->GetListInt(attribute.index) : nullptr;
+    if (list) value->assign(list->GetData(), list->GetData() + list->GetSize());
+    return list;
+  }
+
+  template <typename T>
+  static bool Copy(const T *found, T *value) {
+    if (found) *value = *found;
+    return found;
+  }
+};
 
 }  // namespace tbe_ops

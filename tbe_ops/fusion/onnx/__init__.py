@@ -6,8 +6,8 @@ from pathlib import Path
 
 from onnxscript import ir
 
+from tbe_ops.core.declarations import declarations
 from tbe_ops.core.errors import ArgumentError
-from tbe_ops.core.op_schema import load_schemas
 from tbe_ops.fusion.onnx import shapes, storage
 from tbe_ops.fusion.onnx.functions import add_functions
 from tbe_ops.fusion.onnx.fusion import DOMAIN, known_sizes
@@ -61,7 +61,7 @@ def _read(path: Path) -> ir.Model:
         raise
     except Exception as error:  # protobuf, onnx and its IR each have their own
         raise ArgumentError(f"{path} is damaged or is not an ONNX model: {error.__cause__ or error}") from None
-    our_types = {schema.op_type for schema in load_schemas().values()}
+    our_types = {declaration.op_type for declaration in declarations().values()}
     if any(node.domain == DOMAIN for node in model.graph.all_nodes()):
         raise ArgumentError(f"{path} has nodes from {DOMAIN} without their functions; give the original model")
     if ours := [node for node in model.graph.all_nodes() if not node.domain and node.op_type in our_types]:

@@ -58,8 +58,8 @@ class _Body:
 
 
 def _function(node: ir.Node, opset: int) -> Any:
-    schema = operator_of(node.op_type).schema
-    given = dict(zip((tensor.name for tensor in schema.inputs), node.meta["operands"], strict=False))
+    declaration = operator_of(node.op_type).declaration
+    given = dict(zip((tensor.name for tensor in declaration.inputs), node.meta["operands"], strict=False))
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
     body = _Body(opset)
     wide = {name: name if name == "positions" else body.cast(name, o.dtype, "float32") for name, o in given.items()}
@@ -70,7 +70,7 @@ def _function(node: ir.Node, opset: int) -> Any:
         "FusedAddLayerNorm": _layer_norm,
     }
     results = define.get(node.op_type, _norm)(body, wide, given, attributes)
-    outputs = [tensor.name for tensor in schema.outputs]
+    outputs = [tensor.name for tensor in declaration.outputs]
     for name, result in zip(outputs, results, strict=False):
         body.rename(body.cast(result, "float32", given["x"].dtype), name)
     imports = [onnx.helper.make_opsetid("", opset)]

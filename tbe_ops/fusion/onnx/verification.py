@@ -12,6 +12,7 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 from onnxscript import ir
 
+from tbe_ops.core.declarations import options_from_attributes
 from tbe_ops.core.errors import ToolchainError
 from tbe_ops.fusion.onnx.fusion import DOMAIN
 from tbe_ops.fusion.onnx.values import subgraphs
@@ -141,11 +142,11 @@ def _model_of(nodes: Sequence[ir.Node], inputs: Arrays, outputs: Sequence[str], 
 
 def _kernel(operator: Operator, domain: str) -> type:
     def run(self: Any, *arrays: Any, **attributes: Any) -> tuple[Any, ...]:
-        options = operator.options(
-            {name: v.item() if isinstance(v, np.generic) else v for name, v in attributes.items()}
+        options = options_from_attributes(
+            operator.declaration, {name: v.item() if isinstance(v, np.generic) else v for name, v in attributes.items()}
         )
-        names = (tensor.name for tensor in operator.schema.inputs)
+        names = (tensor.name for tensor in operator.declaration.inputs)
         results = operator.function(**dict(zip(names, arrays, strict=False)), **options)
         return results if isinstance(results, tuple) else (results,)
 
-    return type(operator.schema.op_type, (OpRun,), {"op_domain": domain, "_run": run})
+    return type(operator.declaration.op_type, (OpRun,), {"op_domain": domain, "_run": run})

@@ -8,8 +8,8 @@ from typing import TypeAlias
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
+from tbe_ops.core.declarations import declarations
 from tbe_ops.core.errors import ArgumentError
-from tbe_ops.core.op_schema import load_schemas
 from tbe_ops.fusion.report import AlreadyFusedError, Report
 from tbe_ops.fusion.support import UNKNOWN, FusedNode, Operand
 from tbe_ops.operators.registry import operator_of
@@ -28,7 +28,7 @@ def read(model: Path) -> GraphDef:
         raise ArgumentError(f"{model} is damaged, or is not a binary GraphDef; export it again") from error
     if not graph_def.node:
         raise ArgumentError(f"{model} holds no nodes; if it is a SavedModel, {_FREEZE}")
-    ours = {schema.op_type for schema in load_schemas().values()}
+    ours = {declaration.op_type for declaration in declarations().values()}
     for node in graph_def.node:
         is_handle = node.op == "Placeholder" and "dtype" in node.attr and node.attr["dtype"].type == tf.resource
         if node.op in _VARIABLES or is_handle:
@@ -46,7 +46,7 @@ def read(model: Path) -> GraphDef:
 
 def _as_fused_node(node: NodeDef) -> FusedNode:
     """A node states its inputs' dtypes, but not their shapes."""
-    required = [tensor for tensor in operator_of(node.op).schema.inputs if not tensor.optional]
+    required = [tensor for tensor in operator_of(node.op).declaration.inputs if not tensor.optional]
     types = [*(node.attr[f"T_{tensor.name}"].type for tensor in required), *node.attr["T_optional"].list.type]
     return FusedNode(node.name, node.op, [Operand(tf.as_dtype(t).name, None) if t else None for t in types], {})
 

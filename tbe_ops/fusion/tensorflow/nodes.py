@@ -35,7 +35,7 @@ def rewrite(graph_def: GraphDef, fusions: Sequence[Fusion], outputs: Collection[
 def _with_stated_width(fusion: Fusion) -> Fusion:
     """A norm needs its width when it is built. ATC loses x's at a Reshape to a partly open shape, but never gamma's."""
     x: Any = fusion.inputs[0]
-    tensors = operator_of(fusion.op_type).schema.inputs[len(fusion.inputs) :]
+    tensors = operator_of(fusion.op_type).declaration.inputs[len(fusion.inputs) :]
     if not tensors or tensors[0].name != "gamma" or x.shape.is_fully_defined() or x.op.type == "Placeholder":
         return fusion
     width = [x.shape[axis] for axis in fusion.attributes["axes"]]
@@ -68,14 +68,14 @@ def _add_constant(
 
 def _attributes(fusion: Fusion) -> dict[str, AttrValue]:
     """`T_<name>` for each required tensor, `T_optional` for the trailing list, and then op_info's attributes."""
-    schema = operator_of(fusion.op_type).schema
-    required = [tensor for tensor in schema.inputs if not tensor.optional]
-    typed = zip((*required, *schema.outputs), (*fusion.inputs[: len(required)], *fusion.outputs), strict=True)
+    declaration = operator_of(fusion.op_type).declaration
+    required = [tensor for tensor in declaration.inputs if not tensor.optional]
+    typed = zip((*required, *declaration.outputs), (*fusion.inputs[: len(required)], *fusion.outputs), strict=True)
     attributes = {f"T_{tensor.name}": _type(value) for tensor, value in typed}
-    if len(required) < len(schema.inputs):
+    if len(required) < len(declaration.inputs):
         types = [_type(value).type for value in fusion.inputs[len(required) :]]
         attributes["T_optional"] = AttrValue(list={"type": types})
-    for attribute in schema.attributes:
+    for attribute in declaration.attributes:
         value = fusion.attributes[attribute.name]
         if attribute.type == "listInt":
             attributes[attribute.name] = AttrValue(list={"i": value})

@@ -1,55 +1,35 @@
-"""What the four norms share: their argument checks, and the view in which one kernel serves every length."""
+"""The norms in every storage format, and the view in which one kernel serves every length."""
 
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
 
-from tbe_ops.core.binding import (
-    Arrays,
-    Binding,
-    KernelView,
-    Layout,
-    Relation,
-    check_dtypes,
-    check_plain,
-    finite,
-    integer,
-)
+from tbe_ops.core.binding import Arrays, Binding, KernelView, Layout, bind_declared, check_plain
+from tbe_ops.core.declarations import Declaration
 from tbe_ops.core.errors import ArgumentError
-from tbe_ops.core.formats import BLOCK, arrange, axis_order, blocks, is_transposed
 from tbe_ops.core.kernel_spec import Dimension, TensorSpec
-from tbe_ops.core.op_schema import OpSchema
+from tbe_ops.core.storage import BLOCK, arrange, axis_order, blocks, is_transposed
 
-Axis = int | Sequence[int]
 Size = TypeVar("Size", bound=Dimension)
 
 _FULL_SIZE = ("x", "residual")
 
 
-def bind_norm(schema: OpSchema, *arguments: Any) -> Binding:
-    *layouts, axis, epsilon = arguments
-    inputs: dict[str, Layout | None] = dict(zip((tensor.name for tensor in schema.inputs), layouts, strict=True))
+def bind(declaration: Declaration, layouts: Sequence[Any], attributes: Mapping[str, Any]) -> Binding:
+    declared = bind_declared(declaration, layouts, attributes)
+    inputs: dict[str, Layout | None] = dict(zip((each.name for each in declaration.inputs), layouts, strict=True))
     x: Layout = layouts[0]
-    check_dtypes(schema, layouts)
-    axes = _logical_axes(axis, x)
+    axes: Any = declared.attributes["axes"]
     residual = inputs.get("residual")
     if residual and not residual.is_stored_like(x):
-        raise ArgumentError(
-            f"residual has shape {residual.shape} in {residual.format}; it must be like x, {x.shape} in {x.format}"
-        )
+        raise ArgumentError(f"residual is in {residual.format}; it must be like x, in {x.format} from {x.ori_format}")
     parameters = {name: layout for name, layout in inputs.items() if layout and name not in _FULL_SIZE}
     check_plain(**parameters)
-    normalised = tuple(x.shape[axis] for axis in axes)
-    for name, layout in parameters.items():
-        if layout.shape != normalised:
-            raise ArgumentError(
-                f"{name} has shape {layout.shape}; it must be {normalised}, the sizes of axes {axes} of x {x.shape}"
-            )
 
     sizes: dict[str, int] = {}
     view_of = {"NC1HWC0": _five_hd_view, "FRACTAL_NZ": _fractal_view}.get(x.format, _merged_view)
@@ -65,31 +45,15 @@ def bind_norm(schema: OpSchema, *arguments: Any) -> Binding:
     like_x = {name: replace(x, dtype=layout.dtype, shape=_only(x.shape, axes)) for name, layout in parameters.items()}
     runs = _runs([axis in axes for axis in range(len(x.shape))]) if x.is_plain else []
     factors = {name: [(0, axis) for axis in run] for name, run in zip(sizes, runs, strict=False)}
-    return Binding(
-        outputs=(x,) * len(schema.outputs),
-        attributes={"axes": axes, "epsilon": finite("epsilon", epsilon)},
+    return replace(
+        declared,
         rows=math.prod(size for axis, size in enumerate(x.shape) if axis not in axes),
-        view=KernelView(view_inputs, (full,) * len(schema.outputs), sizes, {"axes": view_axes}, factors),
+        view=KernelView(view_inputs, (full,) * len(declaration.outputs), sizes, {"axes": view_axes}, factors),
         open_axes=tuple(open_axes if name in _FULL_SIZE else () for name in inputs),
-        conditions=[((1, axis), Relation.EQUALS, (0, axis)) for axis in open_axes if residual],
         alternative_inputs=tuple({**inputs, **like_x}.values()),
         prepare=None if x.is_plain else _parameter_arrangement(x, axes, places),
         finish=functools.partial(_zero_padded_rows, x.shape[-2]) if has_padded_rows else None,
     )
-
-
-def _logical_axes(axis: Axis, x: Layout) -> tuple[int, ...]:
-    """Ascending and not negative."""
-    named = [integer("axis", value) for value in (axis if isinstance(axis, tuple | list) else [axis])]
-    rank = len(x.shape)
-    if not rank:
-        raise ArgumentError("x has shape (); it needs an axis to normalise")
-    if not named or not all(-rank <= value < rank for value in named):
-        raise ArgumentError(f"axis is {axis}; x has shape {x.shape}, so name one or more from {-rank} to {rank - 1}")
-    axes = sorted({value % rank for value in named})
-    if len(axes) < len(named):
-        raise ArgumentError(f"axis is {axis}, which names an axis of x {x.shape} twice")
-    return tuple(axes)
 
 
 # A view is x's spec, the storage shape of gamma and beta, and the logical axes to normalise. It adds to `sizes`.

@@ -1,22 +1,37 @@
-"""What the references of the four norms share."""
+"""The norms in float64."""
 
-from collections.abc import Iterator, Sequence
+from __future__ import annotations
+
+from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
-
-from tbe_ops.core.cases import DTYPES, Case, normal, stored
-
-Axis = int | tuple[int, ...]
 
 
-def normalise(
-    x: np.ndarray, gamma: np.ndarray | None, beta: np.ndarray | None, axis: Axis, epsilon: float, *, centre: bool
-) -> np.ndarray:
+def layer_norm(x: np.ndarray, gamma: Any, beta: Any, *, axis: Any, epsilon: float) -> np.ndarray:
+    return _normalise(x, gamma, beta, axis, epsilon, centre=True)
+
+
+def rms_norm(x: np.ndarray, gamma: Any, *, axis: Any, epsilon: float) -> np.ndarray:
+    return _normalise(x, gamma, None, axis, epsilon, centre=False)
+
+
+def add_layer_norm(
+    x: np.ndarray, residual: np.ndarray, gamma: Any, beta: Any, *, axis: Any, epsilon: float
+) -> tuple[Any, Any]:
+    total = x.astype(np.float64) + residual.astype(np.float64)
+    return layer_norm(total, gamma, beta, axis=axis, epsilon=epsilon), total
+
+
+def add_rms_norm(x: np.ndarray, residual: np.ndarray, gamma: Any, *, axis: Any, epsilon: float) -> tuple[Any, Any]:
+    total = x.astype(np.float64) + residual.astype(np.float64)
+    return rms_norm(total, gamma, axis=axis, epsilon=epsilon), total
+
+
+def _normalise(x: np.ndarray, gamma: Any, beta: Any, axis: Any, epsilon: float, *, centre: bool) -> np.ndarray:
     y = x.astype(np.float64)
     if not y.size:
         return y
-    axes = normalize_axis_tuple(axis, y.ndim)
+    axes = tuple(np.atleast_1d(axis) % y.ndim)
     if centre:
         y = y - y.mean(axes, keepdims=True)
     y = y / np.sqrt(np.square(y).mean(axes, keepdims=True) + epsilon)
@@ -26,39 +41,3 @@ def normalise(
     if beta is not None:
         y = y + beta.astype(np.float64).reshape(broadcast)
     return y
-
-
-def norm_case(
-    inputs: Sequence[str],
-    shape: tuple[int, ...],
-    dtype: str,
-    axis: Axis = -1,
-    format: str = "ND",
-    ori_format: str = "ND",
-    *,
-    weight_dtype: str | None = None,
-    mean: float = 0.5,
-    seed: int = 0,
-) -> Case:
-    """Random values for `inputs`, which are some of x, residual, gamma and beta. Padding holds NaN."""
-    rng = np.random.default_rng(seed)
-    weight_shape = tuple(shape[index] for index in sorted(normalize_axis_tuple(axis, len(shape))))
-    arguments = {
-        "x": stored(normal(rng, shape, dtype, mean, 2.0), format, ori_format),
-        "residual": stored(normal(rng, shape, dtype), format, ori_format),
-        "gamma": normal(rng, weight_shape, weight_dtype or dtype, 1.0, 0.5),
-        "beta": normal(rng, weight_shape, weight_dtype or dtype),
-    }
-    storage = format if ori_format in ("ND", format) else f"{format} from {ori_format}"
-    label = f"{dtype} {'×'.join(map(str, shape))} {storage}, axis {axis}, mean {mean:g}"
-    return Case(label, {name: arguments[name] for name in inputs} | {"axis": axis})
-
-
-def norm_cases(*inputs: str) -> Iterator[Case]:
-    for dtype in DTYPES:
-        yield norm_case(inputs, (2, 33, 1000), dtype)
-    # The squares overflow float16, and a mean rounded to float16 is off by up to 1/8.
-    yield norm_case(inputs, (2, 5, 4096), "float16", mean=300)
-    yield norm_case(inputs, (2, 19, 5, 7), "float16", 1, "NC1HWC0", "NCHW")
-    yield norm_case(inputs, (2, 5, 7, 19), "float32", (1, 2, 3), "NC1HWC0", "NHWC")
-    yield norm_case(inputs, (2, 21, 40), "float16", -1, "FRACTAL_NZ")

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tbe_ops.backends import sim
 from tbe_ops.core.binding import Layout
 from tbe_ops.emulator.aicore.trace import Trace
 from tbe_ops.emulator.cycles.constants import hbm_bytes_per_us
 from tbe_ops.emulator.cycles.model import time_launch
 from tbe_ops.emulator.cycles.profile import Profile, describe
+from tbe_ops.operators.registry import operators
 
 
 def profile(
@@ -27,7 +27,7 @@ def profile(
     x = Layout(dtype, tuple(size[axis] for axis in layout))
     table = Layout("float32", (size["S"], max(1, (rotary_dim or size["D"]) // 2)))
     layouts = (x, table, table, Layout("int32", (size["S"],)) if positions else None)
-    launchable = sim.build("rope", layouts, {"mode": mode, "layout": layout, "rotary_dim": rotary_dim}, soc)
+    launchable = operators()["rope"].build(layouts, {"mode": mode, "layout": layout, "rotary_dim": rotary_dim}, soc)
     program = launchable.program
 
     known = [None, None, None, np.arange(size["S"], dtype="int32")] if positions else None

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from typing import NamedTuple, Sequence
 
-from ..common.checks import PLAIN_FORMATS, UNKNOWN, TensorInfo, UnsupportedError
+from ..common.checks import PLAIN_FORMATS, TensorInfo
+from ..common.errors import UnsupportedError
+from ..common.shapes import UNKNOWN, sorted_axes
 
 LANES = 16  # C0, M0 and N0
 IMAGE_FORMATS = ("NCHW", "NHWC")
@@ -20,7 +22,7 @@ class Padding(NamedTuple):
     length: int
 
 
-class Layout(NamedTuple):
+class Placement(NamedTuple):
     """What the compute needs to know of a format. All axes here are storage axes."""
 
     reduce_axes: tuple[int, ...]
@@ -37,19 +39,19 @@ class Layout(NamedTuple):
         """The axes that a mask indexes, which `classify` must not merge with their neighbours."""
         return sorted(axis for padding in self.paddings for axis in (padding.block_axis, padding.lane_axis))
 
-    def after_merging(self, reduce_axes: Sequence[int], padded_axes: Sequence[int]) -> Layout:
-        """The same layout in the numbering of one of `classify`'s cases."""
+    def after_merging(self, reduce_axes: Sequence[int], padded_axes: Sequence[int]) -> Placement:
+        """The same placement in the numbering of one of `classify`'s cases."""
         moved = dict(zip(self.padded_axes, padded_axes))
         paddings = tuple(Padding(moved[block], moved[lane], length) for block, lane, length in self.paddings)
-        return Layout(tuple(reduce_axes), paddings, self.row_length)
+        return Placement(tuple(reduce_axes), paddings, self.row_length)
 
 
-def layout_of(tensor: TensorInfo, axes: Sequence[int]) -> Layout:
-    """The layout for normalising `tensor` over the logical `axes`."""
-    if "merged_layout" in tensor:  # left by norm_build: `classify` has renumbered the axes
-        return tensor["merged_layout"]
+def placement_of(tensor: TensorInfo, axes: Sequence[int]) -> Placement:
+    """The placement for normalising `tensor` over the logical `axes`."""
+    if "merged_placement" in tensor:  # left by build_norm: `classify` has renumbered the axes
+        return tensor["merged_placement"]
     ori_shape = tensor["ori_shape"]
-    axes = sorted_axes(axes, len(ori_shape))
+    axes = sorted_axes(axes, "x", ori_shape)
     sources = axis_sources(tensor)
     paddings = tuple(
         Padding(sources.index(source), position, ori_shape[source])
@@ -57,7 +59,7 @@ def layout_of(tensor: TensorInfo, axes: Sequence[int]) -> Layout:
         if source in sources[:position] and ori_shape[source] != UNKNOWN and ori_shape[source] % LANES
     )
     lengths = [ori_shape[axis] for axis in axes]
-    return Layout(
+    return Placement(
         reduce_axes=tuple(position for position, source in enumerate(sources) if source in axes),
         paddings=paddings,
         row_length=UNKNOWN if UNKNOWN in lengths else math.prod(lengths),
@@ -103,20 +105,10 @@ def storage_shape(tensor: TensorInfo) -> list[int]:
     return shape
 
 
-def parameter_shape(shape: Sequence[int], layout: Layout) -> list[int]:
+def parameter_shape(shape: Sequence[int], placement: Placement) -> list[int]:
     """How the kernel views gamma and beta: as x's storage `shape`, with 1 on every axis that is not normalised."""
-    return [length if axis in layout.reduce_axes else 1 for axis, length in enumerate(shape)]
+    return [length if axis in placement.reduce_axes else 1 for axis, length in enumerate(shape)]
 
 
 def block_count(length: int) -> int:
     return (length + LANES - 1) // LANES
-
-
-def sorted_axes(axes: Sequence[int], rank: int) -> list[int]:
-    """`axes` counted from the front, in ascending order."""
-    if not axes or not all(-rank <= axis < rank for axis in axes):
-        raise UnsupportedError(f"axes must name one or more of x's {rank} axes, got {axes}")
-    result = sorted({axis % rank for axis in axes})
-    if len(result) < len(axes):
-        raise UnsupportedError(f"axes {axes} name the same axis twice")
-    return result

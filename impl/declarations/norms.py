@@ -1,0 +1,71 @@
+"""LayerNorm and RMSNorm, each also with a residual sum in front."""
+
+from __future__ import annotations
+
+from ..common.declaration import FLOATS, Attribute, Declaration, Input, Output
+from ..common.forms import picked
+
+_PARAMETER_FORMS = picked("axes"), picked("axes", keepdims=True, on_chip=True)
+_X, _RESIDUAL = Input("x", FLOATS), Input("residual", "x")
+_GAMMA = Input("gamma", ["x", "float32"], *_PARAMETER_FORMS, optional=True, neutral=1)
+_BETA = Input("beta", ["x", "float32"], *_PARAMETER_FORMS, optional=True)
+
+# Of x and what is like it, and of gamma and beta.
+_FORMATS = [(x, "ND") for x in ("ND", "NCHW", "NHWC")]
+_FORMATS += [(x, parameters) for x in ("NC1HWC0", "FRACTAL_NZ") for parameters in ("ND", x)]
+_LAYER_EPSILON, _RMS_EPSILON = 1e-5, 1e-6
+
+
+def _norm(op_type: str, name: str, doc: str, inputs: list[Input], epsilon: float) -> Declaration:
+    outputs = [Output("y", "x"), Output("sum", "x")] if _RESIDUAL in inputs else [Output("y", "x")]
+    return Declaration(
+        op_type,
+        name,
+        doc,
+        inputs,
+        outputs,
+        [Attribute("axes", (-1,), axes_of="x", alias="axis"), Attribute("epsilon", epsilon, least=0)],
+        formats=[
+            {tensor.name: parameters if tensor.optional else x for tensor in [*inputs, *outputs]}
+            for x, parameters in _FORMATS
+        ],
+        works_in_place=True,
+        op_info={"dynamicFormat": {"flag": "true"}},
+    )
+
+
+LAYER_NORM = _norm(
+    "FusedLayerNorm",
+    "layer_norm",
+    """(x − mean) / sqrt(variance + epsilon) · gamma + beta, with float32 statistics.
+
+    `axis` names exactly the logical axes to normalise, whatever x's format. gamma and beta have the shape of those
+    axes, in the order in which x has them.
+    """,
+    [_X, _GAMMA, _BETA],
+    _LAYER_EPSILON,
+)
+RMS_NORM = _norm(
+    "FusedRmsNorm",
+    "rms_norm",
+    """x / sqrt(mean(x²) + epsilon) · gamma, with float32 statistics.
+
+    `axis` and gamma are as in `layer_norm`.
+    """,
+    [_X, _GAMMA],
+    _RMS_EPSILON,
+)
+ADD_LAYER_NORM = _norm(
+    "FusedAddLayerNorm",
+    "add_layer_norm",
+    "`layer_norm` of x + residual, and that sum. The sum is normalised before it is rounded.",
+    [_X, _RESIDUAL, _GAMMA, _BETA],
+    _LAYER_EPSILON,
+)
+ADD_RMS_NORM = _norm(
+    "FusedAddRmsNorm",
+    "add_rms_norm",
+    "`rms_norm` of x + residual, and that sum. The sum is normalised before it is rounded.",
+    [_X, _RESIDUAL, _GAMMA],
+    _RMS_EPSILON,
+)

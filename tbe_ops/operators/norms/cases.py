@@ -1,0 +1,62 @@
+"""Seeded calls of the norms."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from tbe_ops.core.cases import DTYPES, Case, normal, stored
+
+
+def norm_case(
+    inputs: Sequence[str],
+    shape: tuple[int, ...],
+    dtype: str,
+    axis: int | tuple[int, ...] = -1,
+    format: str = "ND",
+    ori_format: str = "ND",
+    *,
+    weight_dtype: str | None = None,
+    mean: float = 0.5,
+    seed: int = 0,
+) -> Case:
+    """Random values for `inputs`, which are some of x, residual, gamma and beta. Padding holds NaN."""
+    rng = np.random.default_rng(seed)
+    weight_shape = tuple(shape[index] for index in sorted(normalize_axis_tuple(axis, len(shape))))
+    arguments = {
+        "x": stored(normal(rng, shape, dtype, mean, 2.0), format, ori_format),
+        "residual": stored(normal(rng, shape, dtype), format, ori_format),
+        "gamma": normal(rng, weight_shape, weight_dtype or dtype, 1.0, 0.5),
+        "beta": normal(rng, weight_shape, weight_dtype or dtype),
+    }
+    storage = format if ori_format in ("ND", format) else f"{format} from {ori_format}"
+    label = f"{dtype} {'×'.join(map(str, shape))} {storage}, axis {axis}, mean {mean:g}"
+    return Case(label, {name: arguments[name] for name in inputs} | {"axis": axis})
+
+
+def _shared_cases(*inputs: str) -> Iterator[Case]:
+    for dtype in DTYPES:
+        yield norm_case(inputs, (2, 33, 1000), dtype)
+    # The squares overflow float16, and a mean rounded to float16 is off by up to 1/8.
+    yield norm_case(inputs, (2, 5, 4096), "float16", mean=300)
+    yield norm_case(inputs, (2, 19, 5, 7), "float16", 1, "NC1HWC0", "NCHW")
+    yield norm_case(inputs, (2, 5, 7, 19), "float32", (1, 2, 3), "NC1HWC0", "NHWC")
+    yield norm_case(inputs, (2, 21, 40), "float16", -1, "FRACTAL_NZ")
+
+
+def layer_norm_cases() -> Iterator[Case]:
+    inputs = "x", "gamma", "beta"
+    yield from _shared_cases(*inputs)
+    yield norm_case(inputs, (1, 3, 16384), "float32", mean=40000)  # a plain float32 sum misses this mean
+
+
+def rms_norm_cases() -> Iterator[Case]:
+    return _shared_cases("x", "gamma")
+
+
+def add_layer_norm_cases() -> Iterator[Case]:
+    return _shared_cases("x", "residual", "gamma", "beta")
+
+
+def add_rms_norm_cases() -> Iterator[Case]:
+    return _shared_cases("x", "residual", "gamma")
