@@ -15,7 +15,7 @@ from tbe_ops.emulator.tbe import modules
 if TYPE_CHECKING:
     from tbe_ops.emulator.tbe.common.op_context import OpContext
     from tbe_ops.emulator.tbe.kernel import Kernel
-    from tbe_ops.emulator.tbe.tik.program import Program
+    from tbe_ops.emulator.tbe.tik.program import TikProgram
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Emulation:
     """One `emulate` block: its chip, and the kernels built in it by kernel name."""
 
     chip: Chip
-    kernels: dict[str, "Kernel | Program"] = field(default_factory=dict)
+    kernels: dict[str, "Kernel | TikProgram"] = field(default_factory=dict)
     _core_type: str = "AiCore"
     _core_limit: int | None = None
     _op_contexts: list["OpContext"] = field(default_factory=list)

@@ -11,7 +11,7 @@ from tbe_ops.core.binding import Arrays, Binding, Layout
 from tbe_ops.core.chips import Chip
 from tbe_ops.core.declarations import Declaration
 from tbe_ops.emulator.aicore.simulator import simulate
-from tbe_ops.emulator.tbe.tik.program import Program
+from tbe_ops.emulator.tbe.tik.program import TikProgram
 
 
 def prepare(
@@ -24,7 +24,7 @@ def prepare(
         )
         built = build(declaration, layouts, binding, chip) if any(result.size for result in results) else None
         given, start = tuple(array for array in inputs if array is not None), time.perf_counter_ns()
-        if built and isinstance(built.program, Program):
+        if built and isinstance(built.program, TikProgram):
             run_program(built, given, results)
         elif built:
             from tbe_ops.backends.sim.graphs import run_graph  # imports TVM

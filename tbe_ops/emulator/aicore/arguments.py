@@ -7,7 +7,7 @@ import numpy as np
 
 from tbe_ops.core.errors import ArgumentError
 from tbe_ops.emulator.tbe.tik.arithmetic import DTYPES, NAMES
-from tbe_ops.emulator.tbe.tik.program import Buffer, Program, ScalarArgument
+from tbe_ops.emulator.tbe.tik.program import Buffer, ScalarArgument, TikProgram
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:
@@ -15,7 +15,7 @@ def as_bytes(array: np.ndarray) -> np.ndarray:
 
 
 def bind(
-    program: Program, inputs: Sequence[Any], flowtable: Sequence[Any] | np.ndarray | None
+    program: TikProgram, inputs: Sequence[Any], flowtable: Sequence[Any] | np.ndarray | None
 ) -> tuple[dict[Buffer, np.ndarray], dict[str, Any]]:
     """The bytes of each tensor given, and the value of each InputScalar by name. An input of None is left out."""
     table = [] if flowtable is None else list(flowtable)

@@ -19,7 +19,7 @@ def select(array: np.ndarray, address: int, pattern: Pattern) -> np.ndarray:
     return np.ndarray(shape, array.dtype, array.data, (address + pattern.start) * size, strides)
 
 
-class Memory:
+class ShadowedMemory:
     def __init__(self, size: int) -> None:
         self.data = np.full(size, POISON, np.uint8)
         self.defined = np.zeros(size, bool)
@@ -36,7 +36,7 @@ class _Write(NamedTuple):
     core: int
 
 
-class GlobalMemory(Memory):
+class GlobalMemory(ShadowedMemory):
     """One GM tensor of `size` real bytes. The slack up to a whole block may be touched, and starts undefined."""
 
     def __init__(self, buffer: Buffer, size: int, *, writable: bool) -> None:

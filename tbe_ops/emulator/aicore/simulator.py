@@ -7,22 +7,22 @@ import numpy as np
 
 from tbe_ops.core.errors import ArgumentError
 from tbe_ops.emulator.aicore.arguments import bind
-from tbe_ops.emulator.aicore.memory import GlobalMemory, Memory
-from tbe_ops.emulator.aicore.stream import Core, Instruction, issue
-from tbe_ops.emulator.aicore.units import UNITS, Place
+from tbe_ops.emulator.aicore.memory import GlobalMemory, ShadowedMemory
+from tbe_ops.emulator.aicore.stream import CoreState, Instruction, issue
+from tbe_ops.emulator.aicore.units import UNITS, LiveOperand
 from tbe_ops.emulator.tbe.tik import checks
 from tbe_ops.emulator.tbe.tik.arithmetic import DTYPES, UNDEFINED
-from tbe_ops.emulator.tbe.tik.program import BLOCK, Buffer, Call, Program, round_up
+from tbe_ops.emulator.tbe.tik.program import BLOCK, Buffer, Call, TikProgram, round_up
 from tbe_ops.emulator.tbe.tik.trap import Trap
 
 
-class _AiCore(Core):
+class _AiCore(CoreState):
     def __init__(
-        self, index: int, program: Program, tensors: Mapping[Buffer, GlobalMemory], scalars: Mapping[str, Any]
+        self, index: int, program: TikProgram, tensors: Mapping[Buffer, GlobalMemory], scalars: Mapping[str, Any]
     ) -> None:
         super().__init__(index)
         self.tensors = tensors
-        self.on_chip = {scope: Memory(size) for scope, size in program.usage.items()}
+        self.on_chip = {scope: ShadowedMemory(size) for scope, size in program.usage.items()}
         self.instructions: Iterator[Instruction] = issue(program, self, scalars)
 
     def allocate(self, buffer: Buffer, address: int) -> int:
@@ -56,7 +56,7 @@ class _AiCore(Core):
             if address is UNDEFINED:
                 raise Trap("uninitialised", f"an undefined Scalar gives {call.name} its address")
             buffer = operand.buffer
-            memory: Memory
+            memory: ShadowedMemory
             if buffer.scope == "GM":
                 memory = self.tensors[buffer]
                 offset, size = address, memory.data.size
@@ -67,7 +67,7 @@ class _AiCore(Core):
             checks.check_bounds(call, operand, offset, pattern, size)
             if operand.reads and isinstance(memory, GlobalMemory):
                 memory.note_read(self.index, address, pattern)
-            places.append(Place(memory, address, pattern, DTYPES[operand.dtype], buffer.name))
+            places.append(LiveOperand(memory, address, pattern, DTYPES[operand.dtype], buffer.name))
         checks.check_overlap(form, addresses)
         UNITS[call.name](form, places, value)
         target = places[0]
@@ -75,7 +75,7 @@ class _AiCore(Core):
             target.memory.note_write(self.index, target.address, target.pattern, call.location)
 
 
-def _check_barrier(program: Program, barrier: Call, waiting: int, blocks: int) -> None:
+def _check_barrier(program: TikProgram, barrier: Call, waiting: int, blocks: int) -> None:
     cores, workspace = program.chip.ai_cores, barrier.operands[0].buffer
     if not 2 <= blocks <= cores:
         cause = f"a barrier needs 2 to {cores} blocks on {program.chip.name}, since more run in batches; got {blocks}"
@@ -88,7 +88,7 @@ def _check_barrier(program: Program, barrier: Call, waiting: int, blocks: int) -
     raise Trap("barrier", cause, barrier.location)
 
 
-def _launch(program: Program, tensors: Mapping[Buffer, GlobalMemory], scalars: Mapping[str, Any]) -> None:
+def _launch(program: TikProgram, tensors: Mapping[Buffer, GlobalMemory], scalars: Mapping[str, Any]) -> None:
     waiting: list[tuple[_AiCore, Call]] = []
     index, blocks = 0, 1
     while index < blocks:
@@ -104,7 +104,7 @@ def _launch(program: Program, tensors: Mapping[Buffer, GlobalMemory], scalars: M
 
 
 def simulate(
-    program: Program,
+    program: TikProgram,
     inputs: Sequence[Any],
     outputs: Sequence[int | np.ndarray],
     flowtable: Sequence[Any] | np.ndarray | None = None,

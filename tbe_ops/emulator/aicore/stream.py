@@ -12,11 +12,11 @@ from tbe_ops.emulator.tbe.tik.program import (
     Branch,
     Buffer,
     Call,
-    Form,
     Loop,
-    Program,
+    ResolvedCall,
     ScalarArgument,
     Statement,
+    TikProgram,
 )
 from tbe_ops.emulator.tbe.tik.trap import Location, Trap
 
@@ -31,7 +31,7 @@ class Extent(NamedTuple):
 
 
 class Instruction(NamedTuple):
-    form: Form
+    form: ResolvedCall
     addresses: tuple[int, ...]  # one for each operand: within its on-chip memory, or within its GM tensor
     value: Any  # the scalar operand, or None
 
@@ -46,7 +46,7 @@ class Instruction(NamedTuple):
         ]
 
 
-class Core:
+class CoreState:
     """What a running program asks of the core under it."""
 
     def __init__(self, index: int) -> None:
@@ -68,13 +68,13 @@ class Core:
         return range(self.index, min(self.index + 1, block_count))
 
 
-class _Forms(dict[tuple[int, ...], Form]):
+class _ResolvedCalls(dict[tuple[int, ...], ResolvedCall]):
     """Checks and measures each combination of a call's fields once."""
 
     def __init__(self, call: Call) -> None:
         self.call = call
 
-    def __missing__(self, values: tuple[int, ...]) -> Form:
+    def __missing__(self, values: tuple[int, ...]) -> ResolvedCall:
         form = self[values] = self.call.resolve(dict(zip(self.call.fields, values, strict=True)))
         return form
 
@@ -82,7 +82,7 @@ class _Forms(dict[tuple[int, ...], Form]):
 class _Translation:
     """The program as one Python generator function."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: TikProgram) -> None:
         self.names: dict[str, Any] = {**arithmetic.NAMES, "new": tuple.__new__, "Instruction": Instruction}
         self.lines: list[str] = []
         self.locations: list[Location] = []
@@ -93,7 +93,7 @@ class _Translation:
                 self._emit(1, f"{argument.variable} = scalars[{argument.name!r}]", program.location)
         self._body(program.body, 1, ())
         exec(compile("\n".join(self.lines), _SOURCE_NAME, "exec"), self.names)
-        self.run: Callable[[Core, Mapping[str, Any]], Iterator[Instruction]] = self.names["run"]
+        self.run: Callable[[CoreState, Mapping[str, Any]], Iterator[Instruction]] = self.names["run"]
 
     def _emit(self, depth: int, line: str, location: Location) -> None:
         self.lines.append(" " * depth + line)
@@ -152,7 +152,7 @@ class _Translation:
 _translate = lru_cache(maxsize=64)(_Translation)
 
 
-def issue(program: Program, core: Core, scalars: Mapping[str, Any]) -> Iterator[Instruction]:
+def issue(program: TikProgram, core: CoreState, scalars: Mapping[str, Any]) -> Iterator[Instruction]:
     """The instructions of one core in program order. Every core also runs what is outside the multi-core loop.
 
     A scalar load reads `core` when the next instruction is asked for, so act on each before taking the next.

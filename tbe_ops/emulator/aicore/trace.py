@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from tbe_ops.emulator.aicore.arguments import as_bytes, bind
-from tbe_ops.emulator.aicore.stream import Core, Instruction, issue
+from tbe_ops.emulator.aicore.stream import CoreState, Instruction, issue
 from tbe_ops.emulator.tbe.tik.arithmetic import DTYPES
-from tbe_ops.emulator.tbe.tik.program import BLOCK, Buffer, Program, round_up
+from tbe_ops.emulator.tbe.tik.program import BLOCK, Buffer, TikProgram, round_up
 
 _COPIES = ("data_move", "data_move_pad")
 
 
-class _SparseCore(Core):
+class _SparseCore(CoreState):
     """Holds only what came from a known GM tensor or a Scalar. Everything else reads as 0."""
 
     def __init__(self, index: int, known: dict[Buffer, np.ndarray]) -> None:
@@ -57,7 +57,7 @@ class Trace:
 
     def __init__(
         self,
-        program: Program,
+        program: TikProgram,
         flowtable: Sequence[Any] | np.ndarray | None = None,
         inputs: Sequence[Any] | None = None,
     ) -> None:

@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tbe_ops.emulator.aicore.arguments import as_bytes
-from tbe_ops.emulator.aicore.memory import Memory, select
+from tbe_ops.emulator.aicore.memory import ShadowedMemory, select
 from tbe_ops.emulator.tbe.tik import checks, footprints
 from tbe_ops.emulator.tbe.tik.arithmetic import FLOATS, RANGES, UNDEFINED
 from tbe_ops.emulator.tbe.tik.footprints import SIDE
-from tbe_ops.emulator.tbe.tik.program import BLOCK, Form, Pattern, round_up
+from tbe_ops.emulator.tbe.tik.program import BLOCK, Pattern, ResolvedCall, round_up
 from tbe_ops.emulator.tbe.tik.trap import Trap
 
 
-class Place(NamedTuple):
+class LiveOperand(NamedTuple):
     """One operand of a running instruction."""
 
-    memory: Memory
+    memory: ShadowedMemory
     address: int
     pattern: Pattern
     dtype: np.dtype
@@ -33,10 +33,10 @@ class Place(NamedTuple):
         return select(self.memory.defined, self.address, self.pattern)
 
 
-Unit = Callable[[Form, Sequence[Place], Any], None]
+Unit = Callable[[ResolvedCall, Sequence[LiveOperand], Any], None]
 
 
-def _rearrange(target: Place, source: Place, arrange: Callable[[np.ndarray], np.ndarray]) -> None:
+def _rearrange(target: LiveOperand, source: LiveOperand, arrange: Callable[[np.ndarray], np.ndarray]) -> None:
     target.data[...] = arrange(source.data)
     target.defined[...] = arrange(source.defined)
 
@@ -46,7 +46,7 @@ def _transposed(rows: np.ndarray, size: int) -> np.ndarray:
     return rows.reshape(-1, SIDE, BLOCK // size, size).swapaxes(1, 2).reshape(rows.shape)
 
 
-def _copy(form: Form, places: Sequence[Place], value: Any) -> None:
+def _copy(form: ResolvedCall, places: Sequence[LiveOperand], value: Any) -> None:
     target, source = places
     if form.call.name == "vtranspose" or form.call.options.get("transpose"):
         _rearrange(target, source, lambda rows: _transposed(rows, 2))
@@ -54,13 +54,13 @@ def _copy(form: Form, places: Sequence[Place], value: Any) -> None:
         _rearrange(target, source, lambda rows: rows)
 
 
-def _copy_tiles(form: Form, places: Sequence[Place], value: Any) -> None:
+def _copy_tiles(form: ResolvedCall, places: Sequence[LiveOperand], value: Any) -> None:
     target, source = places
     target.data.view(target.dtype)[...] = source.data.view(source.dtype)
     target.defined[...] = source.defined[..., :: source.dtype.itemsize // target.dtype.itemsize]
 
 
-def _copy_padded(form: Form, places: Sequence[Place], value: Any) -> None:
+def _copy_padded(form: ResolvedCall, places: Sequence[LiveOperand], value: Any) -> None:
     target, source = places
     burst, size = form.fields["burst"], target.dtype.itemsize
     left, right = form.fields["left_padding"] * size, form.fields["right_padding"] * size
@@ -73,7 +73,7 @@ def _copy_padded(form: Form, places: Sequence[Place], value: Any) -> None:
     defined[:, left : left + burst] = source.defined[:, :burst]
 
 
-def _nd_to_nz(form: Form, places: Sequence[Place], value: Any) -> None:
+def _nd_to_nz(form: ResolvedCall, places: Sequence[LiveOperand], value: Any) -> None:
     target, source = places
     for strips, rows, filling in (target.data, source.data, 0), (target.defined, source.defined, True):
         if short := -rows.shape[-1] % BLOCK:  # the last strip is filled with zeros
@@ -81,7 +81,7 @@ def _nd_to_nz(form: Form, places: Sequence[Place], value: Any) -> None:
         strips[...] = rows.reshape(strips.shape)
 
 
-def _vnchwconv(form: Form, places: Sequence[Place], value: Any) -> None:
+def _vnchwconv(form: ResolvedCall, places: Sequence[LiveOperand], value: Any) -> None:
     fields = form.fields
     if fields["repeat_times"] == 1 and (fields["dst_rep_stride"] or fields["src_rep_stride"]):
         raise Trap("field", "with one repeat, vnchwconv adds its strides to the addresses; pass 0")
@@ -92,14 +92,14 @@ def _vnchwconv(form: Form, places: Sequence[Place], value: Any) -> None:
             getattr(target, plane)[...] = columns[:, index]
 
 
-def _scalar_store(form: Form, places: Sequence[Place], value: Any) -> None:
+def _scalar_store(form: ResolvedCall, places: Sequence[LiveOperand], value: Any) -> None:
     (target,) = places
     target.defined[...] = value is not UNDEFINED
     if value is not UNDEFINED:
         target.data[...] = as_bytes(np.array(value, target.dtype))
 
 
-def _mmad(form: Form, places: Sequence[Place], value: Any) -> None:
+def _mmad(form: ResolvedCall, places: Sequence[LiveOperand], value: Any) -> None:
     """A is [m1, k1, 16, k0], B is [k1, n1, 16, k0] and C is [n1, 16 m1, 16]. What lies beyond m, k or n is ignored."""
     c, a, b = places
     m, k, n = (form.fields[f"matrix_{axis}"] for axis in "mkn")
@@ -116,7 +116,7 @@ def _mmad(form: Form, places: Sequence[Place], value: Any) -> None:
     def result(flat: np.ndarray) -> np.ndarray:
         return flat.reshape(-1, rows, SIDE).swapaxes(0, 1).reshape(rows, columns)[:m, :n]
 
-    def matrix(place: Place, arrange: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    def matrix(place: LiveOperand, arrange: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         defined = place.defined
         if not (defined.all() or arrange(defined.reshape(-1, place.dtype.itemsize).min(axis=1)).all()):
             raise Trap("uninitialised", f"mmad of {m} x {k} x {n} reads undefined elements of {place.name}")
@@ -133,7 +133,7 @@ def _mmad(form: Form, places: Sequence[Place], value: Any) -> None:
 
 
 @lru_cache(maxsize=1024)
-def _lane_indices(form: Form) -> list[slice | np.ndarray]:
+def _lane_indices(form: ResolvedCall) -> list[slice | np.ndarray]:
     """For each operand, the elements of the active lanes, repeat after repeat."""
     indices: list[slice | np.ndarray] = []
     for index, size in enumerate(footprints.element_sizes(form.call)):
@@ -142,13 +142,13 @@ def _lane_indices(form: Form) -> list[slice | np.ndarray]:
     return indices
 
 
-def _elements(place: Place) -> tuple[np.ndarray, np.ndarray, int]:
+def _elements(place: LiveOperand) -> tuple[np.ndarray, np.ndarray, int]:
     """The operand's values, their shadows, and the shadow of a wholly defined one."""
     span, size = slice(place.address, place.address + place.pattern.end), place.dtype.itemsize
     return place.memory.data[span].view(place.dtype), place.memory.defined[span].view(f"u{size}"), 256**size // 255
 
 
-def _read_lanes(form: Form, place: Place, lanes: slice | np.ndarray) -> np.ndarray:
+def _read_lanes(form: ResolvedCall, place: LiveOperand, lanes: slice | np.ndarray) -> np.ndarray:
     values, shadows, whole = _elements(place)
     if (shadows[lanes] != whole).any():
         raise Trap("uninitialised", f"{form.call.name} reads an undefined lane of {place.name}")
@@ -156,7 +156,7 @@ def _read_lanes(form: Form, place: Place, lanes: slice | np.ndarray) -> np.ndarr
     return chosen.astype(np.float32, copy=False) if place.dtype.name in FLOATS else chosen
 
 
-def _pairwise_sums(form: Form, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def _pairwise_sums(form: ResolvedCall, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     sums = np.zeros((form.fields["repeat_times"], footprints.REPEAT // dtype.itemsize), dtype)
     sums[:, footprints.active_lanes(form.call, form.fields)] = values.reshape(len(sums), -1)
     while sums.shape[1] > 1:
@@ -184,7 +184,7 @@ _FUNCTIONS: dict[str, np.ufunc] = {
 }
 
 
-def _compute(form: Form, dtype: np.dtype, sources: list[Any]) -> np.ndarray:
+def _compute(form: ResolvedCall, dtype: np.dtype, sources: list[Any]) -> np.ndarray:
     name = form.call.name
     if name == "vconv" and dtype.name not in FLOATS:
         rounded = _ROUNDINGS[form.call.options["rounding"]](np.nan_to_num(sources[0].astype(np.float64)))
@@ -205,7 +205,7 @@ def _compute(form: Form, dtype: np.dtype, sources: list[Any]) -> np.ndarray:
     return result
 
 
-def _lanewise(form: Form, places: Sequence[Place], value: Any) -> None:
+def _lanewise(form: ResolvedCall, places: Sequence[LiveOperand], value: Any) -> None:
     if value is UNDEFINED:
         raise Trap("uninitialised", f"the Scalar given to {form.call.name} is undefined")
     target, indices = places[0], _lane_indices(form)

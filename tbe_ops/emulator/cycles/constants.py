@@ -37,7 +37,7 @@ REPEAT_CYCLES = {
 
 
 @dataclass(frozen=True)
-class Path:
+class CopyPath:
     """One core's copy between two memories: `start + bytes / rate` cycles, and no fewer than `least`."""
 
     start: float
@@ -52,27 +52,27 @@ def hbm_bytes_per_us(chip: Chip) -> float:
     return HBM_BY_CHIP.get(chip.name) or HBM_BY_CORE.get(chip.core, nominal)
 
 
-def paths(chip: Chip) -> dict[tuple[str, str], Path]:
+def paths(chip: Chip) -> dict[tuple[str, str], CopyPath]:
     """By source and destination. `ND` is GM read through the row-major to fractal converter."""
     rates = chip.rates
     split = chip.cube_vector_split
     # Starts are a 910B1's time for 1 KiB [K], and miss rates are its rates from HBM [M]. No other chip has a source.
-    to_l1 = Path(177, 174 if split else rates.l2_read, miss_rate=73)
-    to_gm = Path(156, rates.ub_to_l2)
+    to_l1 = CopyPath(177, 174 if split else rates.l2_read, miss_rate=73)
+    to_gm = CopyPath(156, rates.ub_to_l2)
     return {
-        ("GM", "UB"): Path(235, 74 if split else rates.l2_read, miss_rate=55),
+        ("GM", "UB"): CopyPath(235, 74 if split else rates.l2_read, miss_rate=55),
         ("GM", "L1"): to_l1,
         ("GM", "L0A"): to_l1,
         ("GM", "L0B"): to_l1,
-        ("ND", "L1"): Path(447, to_l1.rate, to_l1.miss_rate, least=763),  # [K]
+        ("ND", "L1"): CopyPath(447, to_l1.rate, to_l1.miss_rate, least=763),  # [K]
         ("UB", "GM"): to_gm,
         ("L1", "GM"): to_gm,
-        ("L0C", "GM"): Path(0, 117 if split else rates.l2_write, least=83),  # [K]
-        ("L1", "L0A"): Path(2, 256 if split else rates.l1_to_l0a),  # [K] measures half of [C] on a 910B1
-        ("L1", "L0B"): Path(2, 128 if split else rates.l1_to_l0b),
-        ("L1", "UB"): Path(VECTOR_START_CYCLES, rates.l1_to_ub),
-        ("UB", "L1"): Path(VECTOR_START_CYCLES, rates.ub_to_l1),
-        ("L0C", "UB"): Path(VECTOR_START_CYCLES, rates.l0c_to_ub),
-        ("UB", "L0C"): Path(VECTOR_START_CYCLES, rates.l0c_to_ub),
-        ("UB", "UB"): Path(VECTOR_START_CYCLES, 256),  # one repeat a cycle
+        ("L0C", "GM"): CopyPath(0, 117 if split else rates.l2_write, least=83),  # [K]
+        ("L1", "L0A"): CopyPath(2, 256 if split else rates.l1_to_l0a),  # [K] measures half of [C] on a 910B1
+        ("L1", "L0B"): CopyPath(2, 128 if split else rates.l1_to_l0b),
+        ("L1", "UB"): CopyPath(VECTOR_START_CYCLES, rates.l1_to_ub),
+        ("UB", "L1"): CopyPath(VECTOR_START_CYCLES, rates.ub_to_l1),
+        ("L0C", "UB"): CopyPath(VECTOR_START_CYCLES, rates.l0c_to_ub),
+        ("UB", "L0C"): CopyPath(VECTOR_START_CYCLES, rates.l0c_to_ub),
+        ("UB", "UB"): CopyPath(VECTOR_START_CYCLES, 256),  # one repeat a cycle
     }

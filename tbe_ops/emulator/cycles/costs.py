@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tbe_ops.core.chips import Chip
-from tbe_ops.emulator.aicore.stream import Form
+from tbe_ops.emulator.aicore.stream import ResolvedCall
 from tbe_ops.emulator.cycles import constants
 from tbe_ops.emulator.cycles.constants import PACKET_BYTES
 from tbe_ops.emulator.tbe.tik.program import Pattern
@@ -21,14 +21,14 @@ class Cost(NamedTuple):
     route: str | None = None  # for a copy, as in "GM>UB"
     size: int = 0  # bytes copied
     gm_operand: int | None = None
-    gm_path: constants.Path | None = None
+    gm_path: constants.CopyPath | None = None
 
 
-def is_cube_side(form: Form) -> bool:
+def is_cube_side(form: ResolvedCall) -> bool:
     return any(operand.buffer.scope in CUBE_MEMORIES for operand in form.call.operands)
 
 
-def cost(form: Form, chip: Chip) -> Cost:
+def cost(form: ResolvedCall, chip: Chip) -> Cost:
     call, fields = form.call, form.fields
     pipe: str = call.pipe
     if chip.cube_vector_split:

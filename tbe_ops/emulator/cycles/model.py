@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tbe_ops.core.chips import Chip
-from tbe_ops.emulator.aicore.stream import Form, Instruction
+from tbe_ops.emulator.aicore.stream import Instruction, ResolvedCall
 from tbe_ops.emulator.aicore.trace import Trace
 from tbe_ops.emulator.cycles import constants
 from tbe_ops.emulator.cycles.constants import PACKET_BYTES
@@ -18,18 +18,18 @@ from tbe_ops.emulator.cycles.costs import CUBE_MEMORIES, Cost, cost, packets
 from tbe_ops.emulator.cycles.hazards import Hazards, Use
 from tbe_ops.emulator.cycles.memory import Cache, Channel
 from tbe_ops.emulator.emulation import current
-from tbe_ops.emulator.tbe.tik.program import Buffer, Program
+from tbe_ops.emulator.tbe.tik.program import Buffer, TikProgram
 
 
 class Event(NamedTuple):
     pipe: str
     start: float  # cycles
     end: float
-    form: Form
+    form: ResolvedCall
 
 
 @dataclass(frozen=True)
-class Timing:
+class ModelledLaunch:
     chip: Chip
     microseconds: float
     launch_us: float
@@ -50,16 +50,16 @@ class Timing:
         return max(shares, key=shares.__getitem__)
 
 
-def built(kernel_name: str) -> Program:
+def built(kernel_name: str) -> TikProgram:
     """The TIK program of that name in the current `emulate` block."""
     program = current().kernels[kernel_name]
-    assert isinstance(program, Program)
+    assert isinstance(program, TikProgram)
     return program
 
 
 def time_launch(
     trace: Trace, tensor_bytes: Mapping[str, int], *, overlap: bool = True, cached: Collection[str] = ()
-) -> Timing:
+) -> ModelledLaunch:
     """`tensor_bytes` has the real sizes of GM tensors, by name. L2 starts with only the tensors named in `cached`.
 
     Without `overlap`, a split core's cube and vector sides take turns.
@@ -81,7 +81,7 @@ def time_launch(
     links = {"HBM": core.hbm, "L2 read": core.l2_read, "L2 write": core.l2_write}
     busy = dict(sorted(core.busy.items())) | {name: link.bytes / link.bytes_per_cycle for name, link in links.items()}
     launch_us = constants.LAUNCH_US + constants.LAUNCH_US_PER_BLOCK * trace.block_count
-    return Timing(
+    return ModelledLaunch(
         chip=chip,
         microseconds=launch_us + max((event.end for event in events), default=0) * us_per_cycle,
         launch_us=launch_us,
@@ -127,7 +127,7 @@ class _Core:
 
     def survey(self, instructions: Iterable[Instruction], sizes: Mapping[str, int], cached: Collection[str]) -> None:
         """Find how many cores share each byte of a tensor: if each of 24 touches half of it, 12 do."""
-        accesses: dict[Buffer, set[tuple[Form, int, int]]] = defaultdict(set)
+        accesses: dict[Buffer, set[tuple[ResolvedCall, int, int]]] = defaultdict(set)
         for form, addresses, _ in instructions:
             if (index := self._cost(form).gm_operand) is not None:
                 accesses[form.call.operands[index].buffer].add((form, index, addresses[index]))
@@ -149,7 +149,7 @@ class _Core:
     def run(self, instructions: Iterable[Instruction], overlap: bool) -> list[Event]:
         events = []
         free: dict[str, float] = defaultdict(float)  # by pipe
-        known: dict[tuple[Form, tuple[int, ...]], list[Use]] = {}
+        known: dict[tuple[ResolvedCall, tuple[int, ...]], list[Use]] = {}
         issued = latest = 0.0
         side = None
         for form, addresses, _ in instructions:
@@ -177,7 +177,7 @@ class _Core:
             events.append(Event(pipe, start, end, form))
         return events
 
-    def _uses(self, form: Form, addresses: tuple[int, ...]) -> list[Use]:
+    def _uses(self, form: ResolvedCall, addresses: tuple[int, ...]) -> list[Use]:
         uses = []
         for operand, address, pattern in zip(form.call.operands, addresses, form.patterns, strict=True):
             buffer = operand.buffer
@@ -186,7 +186,7 @@ class _Core:
                 uses.append(self._hazards.use(memory, address + pattern.start, address + pattern.end, operand.writes))
         return uses
 
-    def _transfer(self, form: Form, one: Cost, address: int, start: float) -> tuple[float, float]:
+    def _transfer(self, form: ResolvedCall, one: Cost, address: int, start: float) -> tuple[float, float]:
         """The cycles that a copy to or from GM would take alone, and when it really ends."""
         assert one.gm_operand is not None and one.gm_path is not None
         operand, path = form.call.operands[one.gm_operand], one.gm_path

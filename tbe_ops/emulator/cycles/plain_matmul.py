@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 from tbe_ops.core.chips import Chip
 from tbe_ops.emulator.aicore.trace import Trace
 from tbe_ops.emulator.cycles.costs import FRACTAL
-from tbe_ops.emulator.cycles.model import Timing, built, time_launch
+from tbe_ops.emulator.cycles.model import ModelledLaunch, built, time_launch
 from tbe_ops.emulator.emulation import current
 from tbe_ops.emulator.tbe.tik.control import PIPE_MTE2
-from tbe_ops.emulator.tbe.tik.program import BLOCK, Program, round_up
+from tbe_ops.emulator.tbe.tik.program import BLOCK, TikProgram, round_up
 from tbe_ops.emulator.tbe.tik.support import tik_dtypes
 from tbe_ops.emulator.tbe.tvm_api import thread_axis
 
@@ -44,7 +44,7 @@ class Tiling(NamedTuple):
     resident: bool  # x's whole panel stays in L1
 
 
-def fastest(product: Product, *, x_cached: bool = False) -> Timing:
+def fastest(product: Product, *, x_cached: bool = False) -> ModelledLaunch:
     """The best time among the promising tilings. Call it inside `emulate`."""
     traces = (Trace(build(product, tiling)) for tiling in promising(product, current().chip))
     timings = (time_launch(trace, {}, cached=["x"] * x_cached) for trace in traces)
@@ -81,7 +81,7 @@ def promising(product: Product, chip: Chip) -> list[Tiling]:
     return [tiling for family in best for tiling in family if estimate(tiling) <= 1.15 * estimate(best[0][0])]
 
 
-def build(product: Product, tiling: Tiling) -> Program:
+def build(product: Product, tiling: Tiling) -> TikProgram:
     return _Kernel(product, tiling).build()
 
 
@@ -102,7 +102,7 @@ class _Kernel:
         size = rows * self.product.k if row_major else round_up(rows, tile) * self.padded_k
         return self.kernel.Tensor("float16", (size,), self.tik.scope_gm, name)
 
-    def build(self) -> Program:
+    def build(self) -> TikProgram:
         kernel, tiling = self.kernel, self.tiling
         columns = math.ceil(self.product.n / tiling.n)
         group = math.ceil(columns / tiling.splits)

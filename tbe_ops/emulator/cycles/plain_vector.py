@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from tbe_ops.emulator.aicore.trace import Trace
-from tbe_ops.emulator.cycles.model import Timing, built, time_launch
+from tbe_ops.emulator.cycles.model import ModelledLaunch, built, time_launch
 from tbe_ops.emulator.emulation import current, load_impl
-from tbe_ops.emulator.tbe.tik.program import Program
+from tbe_ops.emulator.tbe.tik.program import TikProgram
 
 LANES = 128  # of one float16 repeat; lengths are padded to it
 PER_BLOCK = 16
@@ -18,11 +18,11 @@ GELU_PIECES = (2048, 4096, 8192)  # the last fills 160 of UB's 192 KiB
 Stage = Callable[[Any, list[Any], Any], None]  # result, operands, repeats
 
 
-def time_add(count: int) -> Timing:
+def time_add(count: int) -> ModelledLaunch:
     return _time(build_add(count), count)
 
 
-def fastest_gelu(count: int, approximate: str) -> Timing:
+def fastest_gelu(count: int, approximate: str) -> ModelledLaunch:
     """The best over the piece length and, for short inputs, the number of cores."""
     settings = {(_cores(count, share), piece) for share in (1024, 4096, 16384) for piece in GELU_PIECES}
     if count > 2**24:  # filling the pipeline no longer matters
@@ -31,14 +31,14 @@ def fastest_gelu(count: int, approximate: str) -> Timing:
     return min(timings, key=lambda timing: timing.microseconds)
 
 
-def build_add(count: int) -> Program:
+def build_add(count: int) -> TikProgram:
     def stage(program: Any) -> Stage:
         return lambda result, operands, repeats: program.tik.vadd(LANES, result, *operands, repeats, 1, 1, 1, 8, 8, 8)
 
     return _build("plain_add", ("a", "b"), count, _cores(count, BUILT_IN_SHARE), ADD_PIECE, stage)
 
 
-def build_gelu(count: int, approximate: str, cores: int, piece: int) -> Program:
+def build_gelu(count: int, approximate: str, cores: int, piece: int) -> TikProgram:
     """With the very instructions of the fused kernel's GELU."""
 
     def stage(program: Any) -> Stage:
@@ -58,13 +58,13 @@ def _cores(count: int, share: int) -> int:
     return min(math.ceil(count / share), chip.vector_cores if chip.cube_vector_split else chip.ai_cores)
 
 
-def _time(program: Program, count: int) -> Timing:
+def _time(program: TikProgram, count: int) -> ModelledLaunch:
     return time_launch(Trace(program), dict.fromkeys("abxy", 2 * count))
 
 
 def _build(
     name: str, inputs: tuple[str, ...], count: int, cores: int, piece: int, make_stage: Callable[[Any], Stage]
-) -> Program:
+) -> TikProgram:
     idioms = load_impl("idioms.program")
     program = idioms.Program(idioms.HostTiling([[(0, 0)]], [[idioms.UNLIMITED, cores]]), [[count]])
     *sources, y = (program.argument(tensor, "float16") for tensor in (*inputs, "y"))

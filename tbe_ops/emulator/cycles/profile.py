@@ -3,17 +3,17 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tbe_ops.emulator.cycles.model import Timing
-from tbe_ops.emulator.tbe.tik.program import Program, capacities
+from tbe_ops.emulator.cycles.model import ModelledLaunch
+from tbe_ops.emulator.tbe.tik.program import TikProgram, capacities
 
 
 class Profile(NamedTuple):
     report: dict[str, Any]  # as `--json` prints it
-    timing: Timing
+    timing: ModelledLaunch
 
 
 def describe(
-    operator: str, shape: Sequence[int], program: Program, timing: Timing, figures: Mapping[str, Any]
+    operator: str, shape: Sequence[int], program: TikProgram, timing: ModelledLaunch, figures: Mapping[str, Any]
 ) -> Profile:
     """`figures` are the operator's own."""
     report = {

@@ -8,18 +8,18 @@ from xml.sax.saxutils import escape
 import numpy as np
 
 from tbe_ops.core.files import replacing
-from tbe_ops.emulator.cycles.model import Timing
+from tbe_ops.emulator.cycles.model import ModelledLaunch
 
 _COLUMNS, _LEFT, _TOP, _ROW, _TICKS = 800, 110, 36, 30, 5
 _COLOURS = {"M": "#d1495b", "V": "#00798c", "S": "#6c757d"}
 _COPY_COLOUR = "#edae49"
 
 
-def _pipes(timing: Timing) -> list[str]:
+def _pipes(timing: ModelledLaunch) -> list[str]:
     return sorted({event.pipe for event in timing.events})
 
 
-def occupancy(timing: Timing, pipe: str, columns: int) -> np.ndarray:
+def occupancy(timing: ModelledLaunch, pipe: str, columns: int) -> np.ndarray:
     """The share of each of `columns` equal slices of the run in which the pipe is occupied."""
     spans = np.array([(event.start, event.end) for event in timing.events if event.pipe == pipe])
     lengths = spans[:, 1] - spans[:, 0]
@@ -28,7 +28,7 @@ def occupancy(timing: Timing, pipe: str, columns: int) -> np.ndarray:
     return np.diff(np.interp(edges, spans.ravel(), so_far.ravel())) / edges[1]
 
 
-def write_picture(timing: Timing, title: str, path: Path) -> None:
+def write_picture(timing: ModelledLaunch, title: str, path: Path) -> None:
     """An SVG with a row for each pipe, as high as the pipe is occupied."""
     pipes = _pipes(timing)
     bottom = _TOP + _ROW * len(pipes)
@@ -53,7 +53,7 @@ def write_picture(timing: Timing, title: str, path: Path) -> None:
     _write(path, "\n".join([*parts, "</svg>\n"]))
 
 
-def write_trace(timing: Timing, title: str, path: Path) -> None:
+def write_trace(timing: ModelledLaunch, title: str, path: Path) -> None:
     """Chrome's trace format, with a track for each pipe. A run of one call without a gap is one slice."""
     tracks = {pipe: number for number, pipe in enumerate(_pipes(timing), 1)}
     records: list[dict[str, Any]] = [{"ph": "M", "pid": 1, "name": "process_name", "args": {"name": title}}]

@@ -8,7 +8,7 @@ from tbe_ops.emulator.apache_tvm import te, tirx
 from tbe_ops.emulator.tbe.expr import IterVar, Node, PrimExpr, apply, as_refusal, dtype_of, unwrap, wrap
 from tbe_ops.emulator.tbe.graph import HAND_WRITTEN, Tensor, as_index, as_shape, make_node, to_te
 from tbe_ops.emulator.tbe.refusal import not_emulated, refusal
-from tbe_ops.emulator.tbe.tik.builder import CoreAxis
+from tbe_ops.emulator.tbe.tik.recorder import CoreAxis
 
 __all__ = [
     "Tensor",

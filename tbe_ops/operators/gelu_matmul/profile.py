@@ -9,7 +9,7 @@ from tbe_ops.core.errors import ArgumentError
 from tbe_ops.emulator.aicore.trace import Trace
 from tbe_ops.emulator.cycles import plain_matmul, plain_vector
 from tbe_ops.emulator.cycles.costs import FRACTAL
-from tbe_ops.emulator.cycles.model import Timing, built, time_launch
+from tbe_ops.emulator.cycles.model import ModelledLaunch, built, time_launch
 from tbe_ops.emulator.cycles.profile import Profile, describe
 from tbe_ops.emulator.emulation import current, emulate, load_impl
 from tbe_ops.emulator.tbe.common.op_context import OpContext
@@ -147,7 +147,7 @@ def _launch(case: Case, tiles: Tiles) -> tuple[Trace, dict[str, int]]:
     return Trace(built("fused_gelu_matmul"), flowtable), sizes
 
 
-def _unfused(case: Case) -> tuple[Timing, Timing]:
+def _unfused(case: Case) -> tuple[ModelledLaunch, ModelledLaunch]:
     """GELU, then a matmul that finds its result in L2 if that and x fit there together."""
     chip = current().chip
     converts_rows = chip.cube_vector_split and case.k <= plain_matmul.MAX_ROW_PITCH

@@ -1,1 +1,1 @@
-"""The stand-in for `tbe.tik`: it traces a kernel into a `program.Program`. `api.py` lists what it offers."""
+"""The stand-in for `tbe.tik`: it traces a kernel into a `program.TikProgram`. `api.py` lists what it offers."""

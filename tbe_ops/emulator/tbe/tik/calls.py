@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tbe_ops.emulator.tbe.tik import checks
-from tbe_ops.emulator.tbe.tik.builder import Builder, here, require
 from tbe_ops.emulator.tbe.tik.expression import Expr, Variable, code_of, integer_code
 from tbe_ops.emulator.tbe.tik.footprints import Patterns
-from tbe_ops.emulator.tbe.tik.program import BLOCK, Call, Code, Fields, Operand, Pipe, round_up
+from tbe_ops.emulator.tbe.tik.program import BLOCK, Call, CallOperand, Code, Fields, Pipe, round_up
+from tbe_ops.emulator.tbe.tik.recorder import Recorder, here, require
 from tbe_ops.emulator.tbe.tik.tensor import Tensor
 
 U8, U12, U16 = 255, 4095, 65535  # the largest value of a field of that many bits
@@ -15,7 +15,7 @@ Arguments = Mapping[str, tuple[Any, int, int]]  # name -> value, lowest, highest
 
 
 class Instructions:
-    _builder: Builder
+    _recorder: Recorder
 
     def _scopes(self, call: str, *tensors: Any) -> tuple[str, ...]:
         for tensor in tensors:
@@ -31,7 +31,7 @@ class Instructions:
         if isinstance(scalar, Expr):
             require(isinstance(scalar, Variable), f"{call} takes a number or a Scalar, not an expression")
             require(scalar.dtype == dtype, f"{call} on {dtype} cannot take a Scalar of {scalar.dtype}")
-        code = code_of(self._builder, scalar, dtype)
+        code = code_of(self._recorder, scalar, dtype)
         require("inf" not in code or "inf" in repr(scalar), f"the constant {scalar} does not fit {dtype}", "overflow")
         return code
 
@@ -39,13 +39,13 @@ class Instructions:
         self,
         name: str,
         pipe: Pipe,
-        operands: tuple[Operand, ...],
+        operands: tuple[CallOperand, ...],
         arguments: Arguments,
         footprint: Callable[[Call, Fields], Patterns],
         value: Code = "None",
         **options: Any,
     ) -> None:
-        fields = {key: integer_code(self._builder, given, f"{name}'s {key}") for key, (given, *_) in arguments.items()}
+        fields = {key: integer_code(self._recorder, given, f"{name}'s {key}") for key, (given, *_) in arguments.items()}
         limits = {key: (low, high) for key, (_, low, high) in arguments.items()}
         call = Call(name, pipe, operands, fields, limits, footprint, here(), options, value)
         constants = {key: int(given) for key, (given, *_) in arguments.items() if isinstance(given, int)}
@@ -53,9 +53,9 @@ class Instructions:
         offsets = [int(operand.offset) if operand.offset.isdecimal() else None for operand in operands]
         for operand, offset in zip(operands, offsets, strict=True):
             checks.check_alignment(call, operand, offset or 0)
-        if len(constants) == len(fields) and not self._builder.scope.dead:
+        if len(constants) == len(fields) and not self._recorder.scope.dead:
             _check_constant_call(call, constants, offsets)
-        self._builder.emit(call)
+        self._recorder.emit(call)
 
 
 def _check_constant_call(call: Call, fields: Fields, offsets: list[int | None]) -> None:

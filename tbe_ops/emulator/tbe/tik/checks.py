@@ -6,27 +6,27 @@ from functools import lru_cache
 import numpy as np
 
 from tbe_ops.emulator.tbe.tik import footprints
-from tbe_ops.emulator.tbe.tik.program import BLOCK, Call, Form, Operand, Pattern
+from tbe_ops.emulator.tbe.tik.program import BLOCK, Call, CallOperand, Pattern, ResolvedCall
 from tbe_ops.emulator.tbe.tik.trap import Trap
 
 _ACCUMULATING = ("vadd", "vsub", "vmul", "vmax", "vmin")
 
 
-def check_alignment(call: Call, operand: Operand, offset: int) -> None:
+def check_alignment(call: Call, operand: CallOperand, offset: int) -> None:
     if offset % operand.alignment:
         buffer = operand.buffer
         cause = f"{call.name} starts at byte {offset} of {buffer.name}; {buffer.scope} needs a multiple of "
         raise Trap("alignment", f"{cause}{operand.alignment}", call.location)
 
 
-def check_bounds(call: Call, operand: Operand, offset: int, pattern: Pattern, size: int) -> None:
+def check_bounds(call: Call, operand: CallOperand, offset: int, pattern: Pattern, size: int) -> None:
     start, end = offset + pattern.start, offset + pattern.end
     if start < end and (start < 0 or end > size):
         action = f"{call.name} {'writes' if operand.writes else 'reads'} bytes {start} to {end}"
         raise Trap("overrun", f"{action} of {operand.buffer.name}, which has {size}", call.location)
 
 
-def accumulates(form: Form, distance: int, index: int) -> bool:
+def accumulates(form: ResolvedCall, distance: int, index: int) -> bool:
     """Whether every repeat takes the last one's result as its second source, which the hardware forwards."""
     fields = form.fields
     return (
@@ -36,7 +36,7 @@ def accumulates(form: Form, distance: int, index: int) -> bool:
     )
 
 
-def check_overlap(form: Form, offsets: Sequence[int]) -> None:
+def check_overlap(form: ResolvedCall, offsets: Sequence[int]) -> None:
     call = form.call
     target = call.operands[0].buffer
     if call.name == "vnchwconv":
@@ -56,7 +56,7 @@ def _blocks(pattern: Pattern) -> np.ndarray:
 
 
 @lru_cache(maxsize=4096)
-def _check_source(form: Form, index: int, distance: int) -> None:
+def _check_source(form: ResolvedCall, index: int, distance: int) -> None:
     call = form.call
     if call.footprint is not footprints.vector:
         _check_repeats(call, _blocks(form.patterns[0]), _blocks(form.patterns[index]) + distance // BLOCK)
@@ -75,7 +75,7 @@ def _check_source(form: Form, index: int, distance: int) -> None:
 
 
 @lru_cache(maxsize=4096)
-def _check_transposition(form: Form, offsets: tuple[int, ...]) -> None:
+def _check_transposition(form: ResolvedCall, offsets: tuple[int, ...]) -> None:
     operands, side = form.call.operands, footprints.SIDE
     blocks = [_blocks(pattern)[0] + offset // BLOCK for pattern, offset in zip(form.patterns, offsets, strict=True)]
     written, read = (

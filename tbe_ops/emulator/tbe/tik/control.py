@@ -7,16 +7,16 @@ from typing import Any
 
 from tbe_ops.emulator.tbe.tik import expression, footprints, tensor
 from tbe_ops.emulator.tbe.tik.arithmetic import DTYPES, INTEGERS, RANGES
-from tbe_ops.emulator.tbe.tik.builder import CoreAxis, here, not_emulated, only_defaults, require
 from tbe_ops.emulator.tbe.tik.calls import U16, Instructions
 from tbe_ops.emulator.tbe.tik.expression import Expr, Integer, code_of, integer_code, truth
 from tbe_ops.emulator.tbe.tik.program import Allocate, Arm, Branch, Buffer, Loop
+from tbe_ops.emulator.tbe.tik.recorder import CoreAxis, here, not_emulated, only_defaults, require
 
 MAX_THREADS = 4
 PIPE_MTE2 = 5
 
 
-class Control(Instructions):
+class ControlCalls(Instructions):
     _open_branch: Branch | None = None  # the last if_scope, while an elif_scope or else_scope may follow it
 
     def Tensor(
@@ -43,7 +43,7 @@ class Control(Instructions):
             is_global_tensor=is_global_tensor,
             start_addr=start_addr is not None,
         )
-        builder = self._builder
+        recorder = self._recorder
         require(dtype in DTYPES, f"{dtype!r} is not a tensor's dtype")
         require(scope in tensor.SCOPES, f"{scope!r} is not a scope")
         require(isinstance(name, str) and name.isidentifier(), f"{name!r} is not a valid name")
@@ -54,15 +54,15 @@ class Control(Instructions):
         size = math.prod(shape) * DTYPES[dtype].itemsize
         buffer = Buffer(name, tensor.SCOPES[scope], dtype, tuple(shape), size, here(), is_workspace, is_atomic_add)
         if buffer.scope == "GM":
-            require(not builder.in_multi_core_loop, f"declare the GM tensor {name} outside the multi-core loop")
-            builder.gm_buffers.append(buffer)
-            return tensor.Tensor(builder, buffer, scope, builder.scopes[0])
+            require(not recorder.in_multi_core_loop, f"declare the GM tensor {name} outside the multi-core loop")
+            recorder.gm_buffers.append(buffer)
+            return tensor.Tensor(recorder, buffer, scope, recorder.scopes[0])
         require(not (is_workspace or is_atomic_add), "only a GM tensor can be a workspace or atomic")
-        builder.emit(Allocate(buffer))
-        return tensor.Tensor(builder, buffer, scope, builder.scope)
+        recorder.emit(Allocate(buffer))
+        return tensor.Tensor(recorder, buffer, scope, recorder.scope)
 
     def Scalar(self, dtype: str = "int64", name: str = "reg_buf", init_value: Any = None) -> expression.Scalar:
-        scalar = expression.Scalar(self._builder, dtype, name)
+        scalar = expression.Scalar(self._recorder, dtype, name)
         if init_value is None:
             scalar._assign("UNDEFINED")
         else:
@@ -70,8 +70,8 @@ class Control(Instructions):
         return scalar
 
     def InputScalar(self, dtype: str = "int64", name: str = "input_scalar") -> expression.InputScalar:
-        scalar = expression.InputScalar(self._builder, dtype, name)
-        self._builder.input_scalars.append(scalar._code)
+        scalar = expression.InputScalar(self._recorder, dtype, name)
+        self._recorder.input_scalars.append(scalar._code)
         return scalar
 
     def scalar_min(self, dst: expression.Scalar, src0: Any, src1: Any) -> None:
@@ -82,7 +82,7 @@ class Control(Instructions):
 
     def _scalar_call(self, name: str, function: str, dst: expression.Scalar, *sources: Any) -> None:
         require(isinstance(dst, expression.Scalar), f"{name}'s dst must be a Scalar")
-        self._builder.check_support(name, dst.dtype)
+        self._recorder.check_support(name, dst.dtype)
         require(not any(isinstance(source, expression.InputScalar) for source in sources), f"{name} takes Scalars")
         dst._assign(f"{function}({', '.join(self._scalar_operand(name, source, dst.dtype) for source in sources)})")
 
@@ -107,11 +107,11 @@ class Control(Instructions):
             for_type=for_type != "serial",
             subblocks=subblock_num or enable_subblk,
         )
-        builder = self._builder
+        recorder = self._recorder
         require(dtype in INTEGERS, f"a loop variable cannot be {dtype!r}")
         require(isinstance(thread_num, int) and 0 <= thread_num <= MAX_THREADS, f"thread_num is 0 to {MAX_THREADS}")
         for bound in begint, endt:
-            integer_code(builder, bound, "a loop's bound")
+            integer_code(recorder, bound, "a loop's bound")
             require(isinstance(bound, Expr) or 0 <= bound <= RANGES[dtype][1], f"the bound {bound} is out of range")
         constant = isinstance(begint, int) and isinstance(endt, int)
         require(not constant or begint <= endt, f"the loop from {begint} ends before it, at {endt}")
@@ -119,16 +119,16 @@ class Control(Instructions):
         if multi_core:
             self._check_multi_core(begint, endt, block_num, thread_num)
             dtype = "int32"  # the block index, whatever was asked for
-        begin, end = code_of(builder, begint, dtype), code_of(builder, endt, dtype)
-        loop = Loop(builder.new_variable(), begin, end, here(), max(thread_num, 1), multi_core)
-        builder.emit(loop)
-        was_inside, builder.in_multi_core_loop = builder.in_multi_core_loop, builder.in_multi_core_loop or multi_core
-        with builder.inside(loop.body, dead=constant and begint == endt):
-            yield Expr(loop.variable, dtype, frozenset({builder.scope}))
-        builder.in_multi_core_loop = was_inside
+        begin, end = code_of(recorder, begint, dtype), code_of(recorder, endt, dtype)
+        loop = Loop(recorder.new_variable(), begin, end, here(), max(thread_num, 1), multi_core)
+        recorder.emit(loop)
+        was_inside, recorder.in_multi_core_loop = recorder.in_multi_core_loop, recorder.in_multi_core_loop or multi_core
+        with recorder.inside(loop.body, dead=constant and begint == endt):
+            yield Expr(loop.variable, dtype, frozenset({recorder.scope}))
+        recorder.in_multi_core_loop = was_inside
 
     def _check_multi_core(self, begin: Integer, end: Integer, block_num: Integer, thread_num: int) -> None:
-        require(not self._builder.in_multi_core_loop, "multi-core loops cannot nest")
+        require(not self._recorder.in_multi_core_loop, "multi-core loops cannot nest")
         require(isinstance(begin, int) and begin == 0, "a multi-core loop starts at 0")
         require(thread_num <= 1, "a multi-core loop cannot have a thread_num above 1")
         if isinstance(block_num, int):
@@ -140,20 +140,20 @@ class Control(Instructions):
 
     @contextmanager
     def _arm(self, branch: Branch, condition: Any, *, may_continue: bool) -> Iterator[None]:
-        arm = Arm(code_of(self._builder, truth(condition), "bool"), here())
+        arm = Arm(code_of(self._recorder, truth(condition), "bool"), here())
         dead = arm.condition == "False" or any(earlier.condition == "True" for earlier in branch.arms)
         branch.arms.append(arm)
-        with self._builder.inside(arm.body, dead=dead):
+        with self._recorder.inside(arm.body, dead=dead):
             yield
         self._open_branch = branch if may_continue else None
 
     def _new_branch(self) -> Branch:
         branch = Branch([])
-        self._builder.emit(branch)
+        self._recorder.emit(branch)
         return branch
 
     def _last_branch(self, call: str) -> Branch:
-        body, branch = self._builder.scope.body, self._open_branch
+        body, branch = self._recorder.scope.body, self._open_branch
         require(body and body[-1] is branch, f"{call} must directly follow an if_scope or an elif_scope")
         assert branch is not None
         return branch
@@ -174,10 +174,10 @@ class Control(Instructions):
     def scope_attr(self, node: Any, attr_key: str, value: Any) -> None:
         if not isinstance(node, CoreAxis) or (attr_key, value) != ("coproc_scope", PIPE_MTE2):
             raise not_emulated("scope_attr other than to name the pipe MTE2")
-        self._builder.scope.awaits_nd_to_nz = True
+        self._recorder.scope.awaits_nd_to_nz = True
 
     def block_barrier(self, sync_workspace: tensor.Tensor) -> None:
-        require(self._builder.in_multi_core_loop, "block_barrier belongs inside a multi-core loop")
+        require(self._recorder.in_multi_core_loop, "block_barrier belongs inside a multi-core loop")
         self._scopes("block_barrier", sync_workspace)
         buffer = sync_workspace._buffer
         usable = buffer.is_workspace and buffer.zeroed and buffer.dtype == "int64"

@@ -4,13 +4,13 @@ from typing import Any
 
 from tbe_ops.emulator.tbe.common import platform
 from tbe_ops.emulator.tbe.tik import footprints
-from tbe_ops.emulator.tbe.tik.builder import not_emulated, only_defaults, require
 from tbe_ops.emulator.tbe.tik.calls import U8, U12, U16
-from tbe_ops.emulator.tbe.tik.control import Control
+from tbe_ops.emulator.tbe.tik.control import ControlCalls
 from tbe_ops.emulator.tbe.tik.expression import Integer
 from tbe_ops.emulator.tbe.tik.footprints import FRACTAL, SIDE, TILE
 from tbe_ops.emulator.tbe.tik.moves import MAX_SID, copy_operands
 from tbe_ops.emulator.tbe.tik.program import Pipe
+from tbe_ops.emulator.tbe.tik.recorder import not_emulated, only_defaults, require
 from tbe_ops.emulator.tbe.tik.support import short_dtype, tik_dtypes
 from tbe_ops.emulator.tbe.tik.tensor import Tensor
 
@@ -19,7 +19,7 @@ _PRODUCTS = ("f32f16f16", "f16f16f16", "f32f32f32", "s32s8s8")  # result, A, B
 _TO_FLOAT16 = {"mode": "fp322fp16", "mode_param": None}
 
 
-class Cube(Control):
+class CubeCalls(ControlCalls):
     def load2dv1(
         self,
         dst: Tensor,
@@ -62,7 +62,7 @@ class Cube(Control):
         transpose: bool,
     ) -> None:
         path = self._scopes(name, src, dst)
-        self._builder.check_support(name, self._same_dtype(name, dst, src))
+        self._recorder.check_support(name, self._same_dtype(name, dst, src))
         require(path in _LOADS, f"{name} does not go from {path[0]} to {path[1]}", "unsupported")
         require(isinstance(transpose, bool), f"{name}'s if_transpose must be a bool")
         can_transpose = path[0] == "L1" and dst.dtype == "float16"
@@ -101,7 +101,7 @@ class Cube(Control):
         tensors = dst_fm, src_fm, src_filter
         require(self._scopes("mmad", *tensors) == ("L0C", "L0A", "L0B"), "mmad's operands are in L0C, L0A and L0B")
         product = "".join(short_dtype(tensor.dtype) for tensor in tensors)
-        self._builder.check_support("mmad", product)
+        self._recorder.check_support("mmad", product)
         if product not in _PRODUCTS:
             raise not_emulated(f"mmad for {product}")
         require(isinstance(is_bias, int) and is_bias in (0, 1), "mmad's is_bias must be the constant 0 or 1")
@@ -119,7 +119,7 @@ class Cube(Control):
         """a is [k1, m, 16] and b is [k1, n, 16]. CANN tiles all three axes; this tiles k, in hidden L0 tensors."""
         require(self._scopes("matmul", dst, a, b) == ("L0C", "L1", "L1"), "matmul's operands are in L1_OUT, L1 and L1")
         require(all(isinstance(size, int) and size > 0 for size in (m, k, n)), "matmul's sizes are positive ints")
-        chip = self._builder.chip
+        chip = self._recorder.chip
         m1, k1, n1 = (-(-size // SIDE) for size in (m, k, n))
         step = min(k1, chip.l0a_size // FRACTAL // m1, chip.l0b_size // FRACTAL // n1)
         only_defaults("matmul", bias=bias is not None, integer_form=a.dtype != "float16", size=not step or m == 1)
@@ -160,7 +160,7 @@ class Cube(Control):
         }
         for name, (value, *_) in arguments.items():
             require(isinstance(value, int), f"fixpipe's {name} must be a Python int")
-        direct = self._builder.chip.cube_vector_split
+        direct = self._recorder.chip.cube_vector_split
         self._record("fixpipe", "FIX" if direct else "MTE3", copy_operands(dst, src), arguments, footprints.fixpipe)
         if not direct:
             with self.new_stmt_scope():  # the data passes through UB, at least one strip at a time

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from tbe_ops.emulator.tbe.tik.arithmetic import DTYPES, FLOATS, INTEGERS, NAMES, RANGES
-from tbe_ops.emulator.tbe.tik.builder import Builder, Scope, here, not_emulated, only_defaults, require
 from tbe_ops.emulator.tbe.tik.program import Assign, Code
+from tbe_ops.emulator.tbe.tik.recorder import Recorder, Scope, here, not_emulated, only_defaults, require
 from tbe_ops.emulator.tbe.tik.trap import Trap
 
 
@@ -92,11 +92,11 @@ class Expr:
 
 
 class Variable(Expr):
-    def __init__(self, builder: Builder, dtype: str, name: str) -> None:
+    def __init__(self, recorder: Recorder, dtype: str, name: str) -> None:
         require(dtype in (*INTEGERS, "float16", "float32"), f"{dtype!r} is not a Scalar's dtype")
         require(isinstance(name, str) and name.isidentifier(), f"{name!r} is not a valid name")
-        super().__init__(builder.new_variable(), dtype, frozenset({builder.scope}))
-        self._builder, self.name = builder, name
+        super().__init__(recorder.new_variable(), dtype, frozenset({recorder.scope}))
+        self._recorder, self.name = recorder, name
 
 
 class InputScalar(Variable):
@@ -108,28 +108,28 @@ class Scalar(Variable):
         only_defaults("set_as", src_offset=src_offset is not None)
         if hasattr(value, "_load"):
             value = value._load(self.dtype)
-        self._assign(code_of(self._builder, value, self.dtype))
+        self._assign(code_of(self._recorder, value, self.dtype))
 
     def _assign(self, code: Code) -> None:
-        self._builder.check_visible(self._scopes)
-        self._builder.emit(Assign(self._code, code, here()))
+        self._recorder.check_visible(self._scopes)
+        self._recorder.emit(Assign(self._code, code, here()))
 
 
 Integer = int | Expr
 
 
-def code_of(builder: Builder, value: Any, dtype: str) -> Code:
+def code_of(recorder: Recorder, value: Any, dtype: str) -> Code:
     """`value` as a `dtype`, at this point of the kernel."""
     if not isinstance(value, Expr):
         return constant(value, dtype)
-    builder.check_visible(value._scopes)
+    recorder.check_visible(value._scopes)
     return converted(value._code, value.dtype, dtype)
 
 
-def integer_code(builder: Builder, value: Any, name: str) -> Code:
+def integer_code(recorder: Recorder, value: Any, name: str) -> Code:
     if isinstance(value, Expr):
         require(value.dtype in INTEGERS, f"{name} must be an integer, got an expression of {value.dtype}")
-        return code_of(builder, value, value.dtype)
+        return code_of(recorder, value, value.dtype)
     require(isinstance(value, int), f"{name} must be an int, a Scalar or an expression, got {type(value).__name__}")
     return str(int(value))
 

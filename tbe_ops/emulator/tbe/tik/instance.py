@@ -5,15 +5,15 @@ from typing import Any
 
 from tbe_ops.emulator.emulation import current
 from tbe_ops.emulator.tbe.common.op_context import get_context
-from tbe_ops.emulator.tbe.tik.builder import Builder, here, not_emulated, only_defaults, require
-from tbe_ops.emulator.tbe.tik.cube import Cube
+from tbe_ops.emulator.tbe.tik.cube import CubeCalls
 from tbe_ops.emulator.tbe.tik.expression import InputScalar
 from tbe_ops.emulator.tbe.tik.layout import lay_out
-from tbe_ops.emulator.tbe.tik.moves import Moves
-from tbe_ops.emulator.tbe.tik.program import BLOCK, Buffer, Program, ScalarArgument
+from tbe_ops.emulator.tbe.tik.moves import MoveCalls
+from tbe_ops.emulator.tbe.tik.program import BLOCK, Buffer, ScalarArgument, TikProgram
+from tbe_ops.emulator.tbe.tik.recorder import Recorder, here, not_emulated, only_defaults, require
 from tbe_ops.emulator.tbe.tik.support import EMULATED_CORES
 from tbe_ops.emulator.tbe.tik.tensor import Tensor
-from tbe_ops.emulator.tbe.tik.vector import Vector
+from tbe_ops.emulator.tbe.tik.vector import VectorCalls
 
 MAX_ARGUMENTS = 192
 # These steer only the native compiler's passes and dumps.
@@ -40,7 +40,7 @@ def _arguments(role: str, values: Any) -> tuple[Buffer | ScalarArgument, ...]:
     return tuple(arguments)
 
 
-class Tik(Moves, Cube, Vector):
+class Tik(MoveCalls, CubeCalls, VectorCalls):
     def __init__(
         self, profiling: Any = None, disable_debug: bool = True, err_msg_level: int = 0, block_size: int = BLOCK
     ) -> None:
@@ -49,7 +49,7 @@ class Tik(Moves, Cube, Vector):
         self._has_cube = emulation._core_type == "AiCore"
         if emulation.chip.core not in EMULATED_CORES or not (self._has_cube or emulation.chip.cube_vector_split):
             raise not_emulated(f"TIK on the {emulation._core_type} of {emulation.chip.name}")
-        self._builder = Builder(emulation.chip)
+        self._recorder = Recorder(emulation.chip)
 
     def BuildCCE(
         self,
@@ -63,34 +63,34 @@ class Tik(Moves, Cube, Vector):
         evaluates: Any = None,
         extend_params: Any = None,
     ) -> None:
-        builder, context = self._builder, get_context()
+        recorder, context = self._recorder, get_context()
         only_defaults("BuildCCE", evaluates=evaluates, extend_params=extend_params)
         only_defaults("BuildCCE", **{f"config {key}": key not in _CONFIG_KEYS for key in config or {}})
         require(isinstance(kernel_name, str) and kernel_name.isidentifier(), f"{kernel_name!r} is no kernel name")
-        require(len(builder.scopes) == 1, "BuildCCE cannot be called inside a loop or a scope")
+        require(len(recorder.scopes) == 1, "BuildCCE cannot be called inside a loop or a scope")
         table, results = _arguments("flowtable", flowtable or ()), _arguments("outputs", outputs)
         require(
             not (table and isinstance(table[0], Buffer)) or context is None or context.get_op_mode() == "dynamic",
             "with known shapes CANN fills a flowtable tensor from a native tiling library; build without one",
         )
         require(all(isinstance(result, Buffer) for result in results), "BuildCCE's outputs must be tensors")
-        buffers, usage = lay_out(builder.scope.body, builder.chip)
+        buffers, usage = lay_out(recorder.scope.body, recorder.chip)
         require(self._has_cube or {buffer.scope for buffer in buffers} <= {"UB"}, "a Vector core has no memory but UB")
-        program = Program(
+        program = TikProgram(
             name=kernel_name,
-            chip=builder.chip,
+            chip=recorder.chip,
             inputs=_arguments("inputs", inputs),
             outputs=tuple(result for result in results if isinstance(result, Buffer)),
-            workspaces=tuple(buffer for buffer in builder.gm_buffers if buffer.is_workspace),
+            workspaces=tuple(buffer for buffer in recorder.gm_buffers if buffer.is_workspace),
             flowtable=table,
-            body=builder.scope.body,
+            body=recorder.scope.body,
             buffers=buffers,
             usage=usage,
             compile_info=context.get_compile_info() if context else {},  # an operator may still add to it
             location=here(),
         )
         self._check_arguments(program.arguments)
-        builder.built = True
+        recorder.built = True
         if context:
             for workspace in program.workspaces:
                 context.add_workspace(workspace.name, workspace.size)
@@ -100,7 +100,7 @@ class Tik(Moves, Cube, Vector):
         names = [argument.name for argument in arguments]
         require(len(names) <= MAX_ARGUMENTS, f"a kernel takes at most {MAX_ARGUMENTS} arguments")
         require(len(set(names)) == len(names), f"the kernel's arguments need different names, got {', '.join(names)}")
-        missing = sorted(buffer.name for buffer in self._builder.used_gm_buffers if buffer not in arguments)
+        missing = sorted(buffer.name for buffer in self._recorder.used_gm_buffers if buffer not in arguments)
         require(not missing, f"{', '.join(missing)} is used, but is neither an argument nor a workspace")
         passed = {argument.variable for argument in arguments if isinstance(argument, ScalarArgument)}
-        require(passed == set(self._builder.input_scalars), "every InputScalar must be one of the kernel's arguments")
+        require(passed == set(self._recorder.input_scalars), "every InputScalar must be one of the kernel's arguments")

@@ -4,10 +4,10 @@ from typing import Any
 
 from tbe_ops.emulator.tbe.tik import footprints
 from tbe_ops.emulator.tbe.tik.arithmetic import DTYPES
-from tbe_ops.emulator.tbe.tik.builder import not_emulated, only_defaults, require
 from tbe_ops.emulator.tbe.tik.calls import U12, U16, Instructions
 from tbe_ops.emulator.tbe.tik.expression import Integer
-from tbe_ops.emulator.tbe.tik.program import BLOCK, Operand, Pipe
+from tbe_ops.emulator.tbe.tik.program import BLOCK, CallOperand, Pipe
+from tbe_ops.emulator.tbe.tik.recorder import not_emulated, only_defaults, require
 from tbe_ops.emulator.tbe.tik.tensor import Tensor
 
 MAX_SID = 15
@@ -27,13 +27,13 @@ _PATHS: dict[tuple[str, ...], tuple[Pipe, str | None]] = {
 }
 
 
-def copy_operands(dst: Tensor, src: Tensor) -> tuple[Operand, Operand]:
+def copy_operands(dst: Tensor, src: Tensor) -> tuple[CallOperand, CallOperand]:
     return dst._operand(writes=True), src._operand(reads=True)
 
 
-class Moves(Instructions):
+class MoveCalls(Instructions):
     def _path(self, call: str, dst: Tensor, src: Tensor) -> Pipe:
-        path, chip = self._scopes(call, src, dst), self._builder.chip
+        path, chip = self._scopes(call, src, dst), self._recorder.chip
         require(path in _PATHS, f"{call} does not go from {path[0]} to {path[1]}", "unsupported")
         pipe, entry = _PATHS[path]
         require(
@@ -83,7 +83,7 @@ class Moves(Instructions):
     ) -> None:
         name = "data_move_pad"
         path = self._scopes(name, src, dst)
-        self._builder.check_support(name, self._same_dtype(name, dst, src))
+        self._recorder.check_support(name, self._same_dtype(name, dst, src))
         require(set(path) == {"GM", "UB"}, f"{name} goes only between GM and UB", "unsupported")
         loads = path[0] == "GM"
         pads = any(not isinstance(padding, int) or padding for padding in (left_padding, right_padding))
@@ -116,7 +116,7 @@ class Moves(Instructions):
     ) -> None:
         name = "data_move_multi_nd2nz"
         require(self._scopes(name, src, dst) == ("GM", "L1"), f"{name} goes only from GM to L1", "unsupported")
-        self._builder.check_support(name, self._same_dtype(name, dst, src))
+        self._recorder.check_support(name, self._same_dtype(name, dst, src))
         if isinstance(nd_n, int) and isinstance(dst_nd_stride, int):
             strip = nd_n * BLOCK // DTYPES[dst.dtype].itemsize
             require(dst_nd_stride >= strip, f"dst_nd_stride must cover a strip of {strip}, even for one matrix")

@@ -56,7 +56,7 @@ class Pattern(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Operand:
+class CallOperand:
     buffer: Buffer
     dtype: str
     offset: Code
@@ -71,7 +71,7 @@ class Call:
 
     name: str
     pipe: Pipe
-    operands: tuple[Operand, ...]
+    operands: tuple[CallOperand, ...]
     fields: Mapping[str, Code]  # integer arguments, under CANN's names
     limits: Mapping[str, tuple[int, int]]
     footprint: Callable[["Call", Fields], tuple[Pattern, ...]]
@@ -86,13 +86,13 @@ class Call:
             if not low <= value <= high:
                 raise Trap("field", f"{self.name}'s {name} must be from {low} to {high}, got {value}", self.location)
 
-    def resolve(self, fields: Fields) -> "Form":
+    def resolve(self, fields: Fields) -> "ResolvedCall":
         self.check_fields(fields)
-        return Form(self, fields, self.footprint(self, fields))
+        return ResolvedCall(self, fields, self.footprint(self, fields))
 
 
 @dataclass(frozen=True, eq=False)
-class Form:
+class ResolvedCall:
     """A call with its fields resolved. Instructions that differ only in address share one, so it is a cache key."""
 
     call: Call
@@ -150,7 +150,7 @@ class ScalarArgument(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
+class TikProgram:
     name: str
     chip: Chip
     inputs: tuple[Buffer | ScalarArgument, ...]

@@ -6,9 +6,9 @@ from typing import Any
 from tbe_ops.emulator.tbe.common import platform
 from tbe_ops.emulator.tbe.tik import footprints
 from tbe_ops.emulator.tbe.tik.arithmetic import DTYPES, INTEGERS
-from tbe_ops.emulator.tbe.tik.builder import Builder, Scope, here, not_emulated, only_defaults, require
 from tbe_ops.emulator.tbe.tik.expression import Expr, Integer, code_of, integer_code
-from tbe_ops.emulator.tbe.tik.program import BLOCK, Buffer, Call, Operand
+from tbe_ops.emulator.tbe.tik.program import BLOCK, Buffer, Call, CallOperand
+from tbe_ops.emulator.tbe.tik.recorder import Recorder, Scope, here, not_emulated, only_defaults, require
 from tbe_ops.emulator.tbe.tik.support import CORES_WITH_GM_SCALARS
 
 scope_cbuf_out = platform.scope_cc  # what `matmul` and `fixpipe` call L0C
@@ -38,8 +38,8 @@ def _plus(offset: Integer, index: Integer, stride: int) -> Integer:
 
 
 class Tensor:
-    def __init__(self, builder: Builder, buffer: Buffer, scope: str, declared_in: Scope) -> None:
-        self._builder, self._buffer, self._declared_in = builder, buffer, declared_in
+    def __init__(self, recorder: Recorder, buffer: Buffer, scope: str, declared_in: Scope) -> None:
+        self._recorder, self._buffer, self._declared_in = recorder, buffer, declared_in
         self.name, self.scope, self.dtype = buffer.name, scope, buffer.dtype
         self._shape: tuple[Integer, ...] = buffer.shape
         self._strides = dense_strides(buffer.shape)
@@ -54,8 +54,8 @@ class Tensor:
         return math.prod(self._shape[1:], start=self._shape[0])
 
     def _view(self, shape: tuple[Integer, ...], strides: tuple[int, ...], offset: Integer, dtype: str = "") -> "Tensor":
-        self._builder.check_visible([self._declared_in])
-        view = Tensor(self._builder, self._buffer, self.scope, self._declared_in)
+        self._recorder.check_visible([self._declared_in])
+        view = Tensor(self._recorder, self._buffer, self.scope, self._declared_in)
         view._shape, view._strides, view._offset, view.dtype = shape, strides, offset, dtype or self.dtype
         return view
 
@@ -85,14 +85,14 @@ class Tensor:
             start, stop = index, None
         for bound, slack in (start, 0), (stop, 1):
             if bound is not None:
-                integer_code(self._builder, bound, f"an index of {self.name}")
-            if isinstance(bound, int) and not self._builder.scope.dead:
+                integer_code(self._recorder, bound, f"an index of {self.name}")
+            if isinstance(bound, int) and not self._recorder.scope.dead:
                 fits = bound >= 0 and (isinstance(dim, Expr) or bound < dim + slack)
                 require(fits, f"the index {bound} is outside {self.name}, of length {dim}", "overrun")
         if stop is None:
             return start, 1
         if isinstance(start, int) and isinstance(stop, int):
-            require(start < stop or self._builder.scope.dead, f"the slice {start}:{stop} of {self.name} is empty")
+            require(start < stop or self._recorder.scope.dead, f"the slice {start}:{stop} of {self.name} is empty")
             return start, stop - start
         stop = stop.astype("int64") if isinstance(stop, Expr) else stop
         return start, stop - (start.astype("int64") if isinstance(start, Expr) else start)
@@ -127,38 +127,38 @@ class Tensor:
 
     def set_as(self, value: Any, dst_offset: Any = 0, src_offset: Any = None) -> None:
         only_defaults("set_as", dst_offset=dst_offset, src_offset=src_offset is not None)
-        scope, chip = self._buffer.scope, self._builder.chip
+        scope, chip = self._buffer.scope, self._recorder.chip
         allowed = scope == "UB" or (scope == "GM" and chip.cube_vector_split)
         require(allowed, f"{chip.name} cannot store an element in {scope}", "unsupported")
         if isinstance(value, Tensor):
             value = value._load(self.dtype)
         if isinstance(value, Expr):
             _check_same_kind(value.dtype, self.dtype)
-        code = code_of(self._builder, value, self.dtype)
+        code = code_of(self._recorder, value, self.dtype)
         operand = self._operand(writes=True, alignment=1)
-        self._builder.emit(Call("scalar_store", "S", (operand,), {}, {}, footprints.element, here(), value=code))
+        self._recorder.emit(Call("scalar_store", "S", (operand,), {}, {}, footprints.element, here(), value=code))
 
     def _load(self, dtype: str) -> Expr:
         """The first element, read at this point of the kernel into something of `dtype`."""
-        scope, chip = self._buffer.scope, self._builder.chip
+        scope, chip = self._buffer.scope, self._recorder.chip
         allowed = scope == "UB" or (scope == "GM" and chip.core in CORES_WITH_GM_SCALARS)
         require(allowed, f"{chip.name} cannot load a Scalar from {scope}", "unsupported")
         _check_same_kind(self.dtype, dtype)
-        variable, operand = self._builder.new_variable(), self._operand(reads=True, alignment=1)
-        self._builder.emit(Call("scalar_load", "S", (operand,), {}, {}, footprints.element, here(), result=variable))
-        return Expr(variable, self.dtype, frozenset({self._builder.scope}))
+        variable, operand = self._recorder.new_variable(), self._operand(reads=True, alignment=1)
+        self._recorder.emit(Call("scalar_load", "S", (operand,), {}, {}, footprints.element, here(), result=variable))
+        return Expr(variable, self.dtype, frozenset({self._recorder.scope}))
 
-    def _operand(self, *, reads: bool = False, writes: bool = False, alignment: int | None = None) -> Operand:
-        self._builder.check_visible([self._declared_in])
+    def _operand(self, *, reads: bool = False, writes: bool = False, alignment: int | None = None) -> CallOperand:
+        self._recorder.check_visible([self._declared_in])
         if self._buffer.scope == "GM":
-            self._builder.used_gm_buffers.add(self._buffer)
+            self._recorder.used_gm_buffers.add(self._buffer)
         size = DTYPES[self.dtype].itemsize
         if isinstance(self._offset, int):
             offset = str(self._offset * size)
         else:
-            offset = f"{integer_code(self._builder, self._offset, 'an index')} * {size}"
+            offset = f"{integer_code(self._recorder, self._offset, 'an index')} * {size}"
         alignment = alignment or start_alignment(self._buffer.scope, self.dtype)
-        return Operand(self._buffer, self.dtype, offset, alignment, reads, writes)
+        return CallOperand(self._buffer, self.dtype, offset, alignment, reads, writes)
 
 
 def _check_same_kind(source: str, target: str) -> None:

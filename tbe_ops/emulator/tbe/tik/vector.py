@@ -5,12 +5,12 @@ from typing import Any
 
 from tbe_ops.emulator.tbe.tik import footprints
 from tbe_ops.emulator.tbe.tik.arithmetic import DTYPES, FLOATS
-from tbe_ops.emulator.tbe.tik.builder import not_emulated, only_defaults, require
 from tbe_ops.emulator.tbe.tik.calls import U8, U16, Arguments, Instructions
 from tbe_ops.emulator.tbe.tik.expression import Integer
 from tbe_ops.emulator.tbe.tik.footprints import REPEAT, SIDE
 from tbe_ops.emulator.tbe.tik.moves import copy_operands
 from tbe_ops.emulator.tbe.tik.program import Code
+from tbe_ops.emulator.tbe.tik.recorder import not_emulated, only_defaults, require
 from tbe_ops.emulator.tbe.tik.support import short_dtype
 from tbe_ops.emulator.tbe.tik.tensor import Tensor
 
@@ -35,7 +35,7 @@ def _repeat_field(repeat_times: Integer) -> Arguments:
 
 def _binary(name: str) -> tuple[Method, Method]:
     def strided(
-        self: "Vector",
+        self: "VectorCalls",
         mask: Any,
         dst: Tensor,
         src0: Tensor,
@@ -59,7 +59,7 @@ def _binary(name: str) -> tuple[Method, Method]:
         self._lanewise(name, mask, repeat_times, operands, widest_block_stride=U8)
 
     def dense(
-        self: "Vector",
+        self: "VectorCalls",
         mask: Any,
         dst: Tensor,
         src0: Tensor,
@@ -76,7 +76,7 @@ def _binary(name: str) -> tuple[Method, Method]:
 
 def _unary(name: str) -> tuple[Method, Method]:
     def strided(
-        self: "Vector",
+        self: "VectorCalls",
         mask: Any,
         dst: Tensor,
         src: Tensor,
@@ -93,7 +93,7 @@ def _unary(name: str) -> tuple[Method, Method]:
         self._lanewise(name, mask, repeat_times, operands)
 
     def dense(
-        self: "Vector",
+        self: "VectorCalls",
         mask: Any,
         dst: Tensor,
         src: Tensor,
@@ -108,7 +108,7 @@ def _unary(name: str) -> tuple[Method, Method]:
 
 def _with_scalar(name: str) -> tuple[Method, Method]:
     def strided(
-        self: "Vector",
+        self: "VectorCalls",
         mask: Any,
         dst: Tensor,
         src: Tensor,
@@ -127,7 +127,7 @@ def _with_scalar(name: str) -> tuple[Method, Method]:
         self._lanewise(name, mask, repeat_times, operands, self._scalar_operand(name, scalar, dst.dtype))
 
     def dense(
-        self: "Vector",
+        self: "VectorCalls",
         mask: Any,
         dst: Tensor,
         src: Tensor,
@@ -142,7 +142,7 @@ def _with_scalar(name: str) -> tuple[Method, Method]:
     return strided, dense
 
 
-class Vector(Instructions):
+class VectorCalls(Instructions):
     vadd, vec_add = _binary("vadd")
     vsub, vec_sub = _binary("vsub")
     vmul, vec_mul = _binary("vmul")
@@ -164,7 +164,7 @@ class Vector(Instructions):
 
     def _check_operands(self, name: str, *tensors: Tensor) -> None:
         self._check_in_ub(name, *tensors)
-        self._builder.check_support(name, self._same_dtype(name, *tensors))
+        self._recorder.check_support(name, self._same_dtype(name, *tensors))
 
     def _lanewise(
         self,
@@ -225,7 +225,7 @@ class Vector(Instructions):
         if round_mode not in _ROUNDINGS:
             raise not_emulated(f"the rounding mode {round_mode!r}")
         rounding = _ROUNDINGS[round_mode]
-        self._builder.check_support("vconv", f"{short_dtype(src.dtype)}2{short_dtype(dst.dtype)}{rounding}")
+        self._recorder.check_support("vconv", f"{short_dtype(src.dtype)}2{short_dtype(dst.dtype)}{rounding}")
         to_integer = src.dtype in FLOATS and dst.dtype not in FLOATS
         if not (to_integer or (dst.dtype in FLOATS and dst.dtype != src.dtype and rounding in ("", "r"))):
             raise not_emulated(f"vconv from {src.dtype} to {dst.dtype} in the mode {round_mode!r}")

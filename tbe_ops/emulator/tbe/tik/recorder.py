@@ -58,7 +58,7 @@ class Scope:
     is_closed: bool = False  # that transfer has come, and nothing may share its pipe
 
 
-class Builder:
+class Recorder:
     def __init__(self, chip: Chip) -> None:
         self.chip = chip
         self.scopes = [Scope([])]
