@@ -140,7 +140,7 @@ class _Translation:
             operand.offset if operand.buffer.scope == "GM" else f"base_{id(operand.buffer)} + {operand.offset}"
             for operand in call.operands
         ]
-        form = f"{self._constant(_Forms(call))}[({''.join(f'{code}, ' for code in call.fields.values())})]"
+        form = f"{self._constant(_ResolvedCalls(call))}[({''.join(f'{code}, ' for code in call.fields.values())})]"
         operands = "".join(f"{address}, " for address in addresses)
         self._emit(depth, f"yield new(Instruction, ({form}, ({operands}), {call.value}))", call.location)
         if call.result:
