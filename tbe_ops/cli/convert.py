@@ -56,8 +56,8 @@ def convert(
     from tbe_ops.deploy.install import check_installed
     from tbe_ops.deploy.toolkit import find_tool, find_toolkit
     from tbe_ops.fusion import fuse
+    from tbe_ops.fusion.fused_nodes import check_fused_nodes
     from tbe_ops.fusion.report import AlreadyFusedError
-    from tbe_ops.fusion.support import check_fused_nodes
 
     chip, given = find_chip(soc), atc.parse_shapes(shapes)
     atc.check_extra(extra)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tbe_ops.core.errors import ArgumentError
-from tbe_ops.fusion.support import FusedNode
+from tbe_ops.fusion.fused_nodes import FusedNode
 
 # The largest difference that verification accepts, as a share of an output's largest value, by the coarsest dtype
 # that a fused node works in. The two models round at different places, and later layers amplify that.

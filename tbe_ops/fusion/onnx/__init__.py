@@ -6,15 +6,16 @@ from pathlib import Path
 
 from onnxscript import ir
 
-from tbe_ops.core.declarations import declarations
+from tbe_ops.core.declarations import UNKNOWN, declarations
 from tbe_ops.core.errors import ArgumentError
+from tbe_ops.fusion.fused_nodes import FusedNode
 from tbe_ops.fusion.onnx import shapes, storage
 from tbe_ops.fusion.onnx.functions import add_functions
 from tbe_ops.fusion.onnx.fusion import DOMAIN, known_sizes
 from tbe_ops.fusion.onnx.rewriting import rewrite
 from tbe_ops.fusion.onnx.values import dtype, operands, sizes
 from tbe_ops.fusion.report import TOLERANCES, AlreadyFusedError, NearMiss, Report
-from tbe_ops.fusion.support import UNKNOWN, FusedNode, Operand
+from tbe_ops.fusion.support import Operand
 
 _NEWEST_FOR_ATC = 18  # where CANN's published parsers for standard operators stop
 

@@ -8,10 +8,11 @@ from typing import TypeAlias
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from tbe_ops.core.declarations import declarations
+from tbe_ops.core.declarations import UNKNOWN, declarations
 from tbe_ops.core.errors import ArgumentError
+from tbe_ops.fusion.fused_nodes import FusedNode
 from tbe_ops.fusion.report import AlreadyFusedError, Report
-from tbe_ops.fusion.support import UNKNOWN, FusedNode, Operand
+from tbe_ops.fusion.support import Operand
 from tbe_ops.operators.registry import operator_of
 
 GraphDef: TypeAlias = tf.compat.v1.GraphDef
