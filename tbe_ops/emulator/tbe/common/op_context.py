@@ -78,6 +78,11 @@ def op_mode() -> str | None:
     return context.get_op_mode() if context else None
 
 
+def is_unified() -> bool:
+    """Whether the unified scheduler is at work. Otherwise it is the classic one, which knows only fixed shapes."""
+    return op_mode() in ("dynamic", "static")
+
+
 def operator_state(call: str) -> OperatorState:
     """The state for a call that belongs to the unified scheduler."""
     context = get_context()

@@ -1,5 +1,7 @@
 """DSL calls that change the dtype."""
 
+from collections.abc import Callable
+
 from tbe_ops.emulator.apache_tvm import te, tirx
 from tbe_ops.emulator.emulation import current
 from tbe_ops.emulator.tbe.dsl.operands import require_tensor
@@ -11,6 +13,7 @@ _SHORT_NAMES = {
     "float16": "f16",
     "bfloat16": "bf16",
     "float32": "f32",
+    "bool": "s8",
     "int8": "s8",
     "uint8": "u8",
     "int16": "s16",
@@ -27,7 +30,7 @@ def _conversion(source: str, target: str) -> str:
     return f"{_SHORT_NAMES[source]}2{_SHORT_NAMES[target]}"
 
 
-def _is_direct(source: str, target: str) -> bool:
+def converts_directly(source: str, target: str) -> bool:
     name = _conversion(source, target)
     # The DSL builds the first two from other instructions; a "z" marks the truncating form.
     return name in ("s322s64", "s642s32") or not current().chip.intrinsics["vconv"].isdisjoint((name, f"{name}z"))
@@ -40,33 +43,59 @@ def _cast(x: te.Tensor, dtype: str) -> te.Tensor:
 def cast_to(data: Tensor, dtype: str, f1628IntegerFlag: bool = True) -> Tensor:
     """Convert directly, or else through float32 or float16."""
     x = require_tensor("cast_to", data)
-    if not f1628IntegerFlag:
-        raise not_emulated("cast_to with f1628IntegerFlag=False")
+    if not f1628IntegerFlag and data.dtype == "float16" and dtype in ("int8", "uint8"):
+        raise not_emulated(f"cast_to {dtype} with f1628IntegerFlag=False")
     if dtype == data.dtype:
         return data
-    if _is_direct(data.dtype, dtype):
+    if dtype == "bool":
+        raise not_emulated("cast_to bool, which keeps the whole byte on a chip; use vcmp")
+    if converts_directly(data.dtype, dtype):
         return Tensor(_cast(x, dtype))
     for step in ("float32", "float16"):
-        if step not in (data.dtype, dtype) and _is_direct(data.dtype, step) and _is_direct(step, dtype):
+        if step not in (data.dtype, dtype) and converts_directly(data.dtype, step) and converts_directly(step, dtype):
             return Tensor(_cast(_cast(x, step), dtype))
     raise refusal(f"{current().chip.name} cannot convert {data.dtype} to {dtype}", BAD_DTYPE)
 
 
-def round(raw_tensor: Tensor, dtype: str = "int32", decimals: int = 0) -> Tensor:
-    """Round half to even: to a narrower float, or else to a whole number.
+def cast_for(instruction: str, tensor: Tensor) -> Tensor:
+    """CANN's silent conversion to a dtype that an instruction takes: float32 if it can, else float16."""
+    dtypes = current().chip.intrinsics.get(instruction, ())
+    if tensor.dtype in dtypes:
+        return tensor
+    return cast_to(
+        tensor, "float32" if "float32" in dtypes and converts_directly(tensor.dtype, "float32") else "float16"
+    )
 
-    CANN never reaches its own check of the conversion, and leaves the failure to the code generator.
-    """
-    x = require_tensor("round", raw_tensor)
+
+def _round(call: str, to_whole: Callable[[Node], Node], operand: Tensor, dtype: str) -> Tensor:
+    """CANN does not always reach its own check of the conversion, and leaves the failure to the code generator."""
+    x = require_tensor(call, operand)
+    chip = current().chip
+    if _conversion(operand.dtype, dtype) not in chip.dsl_dtypes[call]:
+        raise refusal(f"{chip.name} cannot {call} {operand.dtype} to {dtype}", BAD_DTYPE)
+    if dtype == operand.dtype:
+        return Tensor(make_node(CAST, call, x.shape, lambda *i: to_whole(x(*i))))
+    if "float" not in dtype:
+        return Tensor(make_node(CAST, call, x.shape, lambda *i: tirx.Cast(dtype, to_whole(x(*i)))))
+    if call != "round":
+        raise not_emulated(f"{call} from {operand.dtype} to {dtype}")
+    return Tensor(make_node(CAST, call, x.shape, lambda *i: tirx.Cast(dtype, x(*i))))
+
+
+def round(raw_tensor: Tensor, dtype: str = "int32", decimals: int = 0) -> Tensor:
+    """Round half to even: to a narrower float, or else to a whole number."""
     if decimals:
         raise not_emulated("round with decimals")
-    chip = current().chip
-    if _conversion(raw_tensor.dtype, dtype) not in chip.dsl_dtypes["round"]:
-        raise refusal(f"{chip.name} cannot round {raw_tensor.dtype} to {dtype}", BAD_DTYPE)
+    return _round("round", tirx.nearbyint, raw_tensor, dtype)
 
-    def body(*i: Node) -> Node:
-        if dtype == raw_tensor.dtype:
-            return tirx.nearbyint(x(*i))
-        return tirx.Cast(dtype, x(*i) if "float" in dtype else tirx.nearbyint(x(*i)))
 
-    return Tensor(make_node(CAST, "round", x.shape, body))
+def floor(raw_tensor: Tensor, dtype: str = "int32") -> Tensor:
+    return _round("floor", tirx.floor, raw_tensor, dtype)
+
+
+def ceil(raw_tensor: Tensor, dtype: str = "int32") -> Tensor:
+    return _round("ceil", tirx.ceil, raw_tensor, dtype)
+
+
+def trunc(raw_tensor: Tensor, dtype: str = "int32") -> Tensor:
+    return _round("trunc", tirx.trunc, raw_tensor, dtype)

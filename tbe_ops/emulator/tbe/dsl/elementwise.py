@@ -4,17 +4,17 @@ Bodies are built from node constructors, because TVM's operators would fold `x *
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from tbe_ops.emulator.apache_tvm import tirx
-from tbe_ops.emulator.tbe.dsl.operands import first_operand, matching_operand, scalar_operand
-from tbe_ops.emulator.tbe.expr import Node, PrimExpr, constant, dtype_of, unwrap, wrap
-from tbe_ops.emulator.tbe.graph import ELEWISE, SET_VALUE, Tensor, make_node
-from tbe_ops.emulator.tbe.refusal import refusal
+from tbe_ops.emulator.emulation import current
+from tbe_ops.emulator.tbe.dsl.cast import cast_to, floor
+from tbe_ops.emulator.tbe.dsl.operands import first_operand, matching_operand, require_tensor, scalar_operand
+from tbe_ops.emulator.tbe.expr import ConstExpr, Node, PrimExpr, constant, dtype_of, unwrap, wrap
+from tbe_ops.emulator.tbe.graph import ELEWISE, SET_VALUE, Tensor, make_node, to_te
+from tbe_ops.emulator.tbe.refusal import not_emulated, refusal
 
 Scalar = PrimExpr | float
 
-_COMPARISONS = {"lt": tirx.LT, "le": tirx.LE, "gt": tirx.GT, "ge": tirx.GE, "eq": tirx.EQ, "ne": tirx.NE}
 _IMPL_MODES = ("high_performance", "high_precision")
 
 
@@ -39,6 +39,10 @@ def _reciprocal(x: Node) -> Node:
     return tirx.Div(constant(1, dtype_of(x)), x)
 
 
+def _relu(x: Node) -> Node:
+    return tirx.Max(x, constant(0, dtype_of(x)))
+
+
 def vadd(lhs: Tensor, rhs: Tensor) -> Tensor:
     return _binary("vadd", tirx.Add, lhs, rhs)
 
@@ -52,7 +56,7 @@ def vmul(lhs: Tensor, rhs: Tensor) -> Tensor:
 
 
 def vdiv(lhs: Tensor, rhs: Tensor) -> Tensor:
-    return _binary("vdiv", tirx.Div, lhs, rhs)
+    return _binary("vdiv", lambda a, b: (tirx.FloorDiv if dtype_of(a) == "int64" else tirx.Div)(a, b), lhs, rhs)
 
 
 def vmax(lhs: Tensor, rhs: Tensor) -> Tensor:
@@ -105,32 +109,82 @@ def vrsqrt(raw_tensor: Tensor, impl_mode: str = "high_performance") -> Tensor:
     return _unary("vrsqrt", lambda x: _reciprocal(tirx.sqrt(x)), raw_tensor, impl_mode)
 
 
-def vcmpsel(
-    lhs: Tensor,
-    rhs: Tensor | Scalar | None = None,
-    operation: str = "lt",
-    slhs: Tensor | Scalar | None = None,
-    srhs: Tensor | Scalar | None = None,
-) -> Tensor:
-    """`slhs` where `lhs` compares with `rhs` as `operation` says, else `srhs`."""
-    x = first_operand("vcmpsel", lhs)
-    if operation not in _COMPARISONS:
-        raise refusal(f"vcmpsel: operation must be one of {', '.join(_COMPARISONS)}, got {operation!r}")
+def vrelu(raw_tensor: Tensor) -> Tensor:
+    return _unary("vrelu", _relu, raw_tensor)
 
-    def reader(value: Any, default: Any) -> Callable[..., Node]:
-        value = default if value is None else value
-        if isinstance(value, Tensor):
-            return matching_operand("vcmpsel", value, x)
-        scalar = scalar_operand("vcmpsel", value, lhs.dtype)
-        return lambda *i: scalar
 
-    bound, chosen = reader(rhs, 2.0), reader(slhs, lhs)
-    otherwise = reader(srhs, rhs if isinstance(rhs, Tensor) else 0.0)
+def vlrelu(raw_tensor: Tensor, alpha: Scalar = 0) -> Tensor:
+    def leaky(x: Node, slope: Node) -> Node:
+        return tirx.Select(tirx.LT(x, constant(0, dtype_of(x))), tirx.Mul(x, slope), x)
 
-    def body(*i: Node) -> Node:
-        return tirx.Select(_COMPARISONS[operation](x(*i), bound(*i)), chosen(*i), otherwise(*i))
+    if "float" not in str(first_operand("vlrelu", raw_tensor).dtype):
+        raise not_emulated(f"vlrelu on {raw_tensor.dtype}")
+    if isinstance(alpha, PrimExpr) and not (isinstance(alpha, ConstExpr) and alpha.dtype == raw_tensor.dtype):
+        raise refusal(f"vlrelu takes a number or a {raw_tensor.dtype} constant as alpha, got {alpha!r}")
+    return _with_scalar("vlrelu", leaky, raw_tensor, alpha)
 
-    return Tensor(make_node(ELEWISE, "vcmpsel", x.shape, body))
+
+def vaddrelu(lhs: Tensor, rhs: Tensor) -> Tensor:
+    return _binary("vaddrelu", lambda a, b: _relu(tirx.Add(a, b)), lhs, rhs)
+
+
+def vsubrelu(lhs: Tensor, rhs: Tensor) -> Tensor:
+    return _binary("vsubrelu", lambda a, b: _relu(tirx.Sub(a, b)), lhs, rhs)
+
+
+def clip(data: Tensor, max_value: Scalar, min_value: Scalar) -> Tensor:
+    """As in CANN the bounds are added to `data * 0`, so an infinity gives NaN."""
+    first_operand("clip", data)
+    zeros = vmuls(data, 0)
+    return vmin(vmax(data, vadds(zeros, min_value)), vadds(zeros, max_value))
+
+
+def vmod(lhs: Tensor, rhs: Tensor) -> Tensor:
+    """`lhs - rhs * floor(lhs / rhs)`, in float32."""
+    if str(first_operand("vmod", lhs).dtype) == "int64":
+        raise not_emulated("vmod on int64")
+    matching_operand("vmod", rhs, to_te(lhs))
+    a, b = cast_to(lhs, "float32"), cast_to(rhs, "float32")
+    whole = floor(vdiv(a, b), "float32" if "f322f32" in current().chip.dsl_dtypes["floor"] else "int32")
+    return cast_to(vsub(a, vmul(b, cast_to(whole, "float32"))), lhs.dtype)
+
+
+def _widened(call: str, product: Tensor, addend: Tensor) -> Tensor:
+    """A float16 term may be added to a float32 one."""
+    dtypes = (str(first_operand(call, product).dtype), str(require_tensor(call, addend).dtype))
+    return cast_to(product, "float32") if dtypes == ("float16", "float32") else product
+
+
+def vaxpy(lhs: Tensor, rhs: Tensor, scalar: Scalar) -> Tensor:
+    """`lhs * scalar + rhs`."""
+    return _binary("vaxpy", tirx.Add, vmuls(_widened("vaxpy", lhs, rhs), scalar), rhs)
+
+
+def vmla(tensor_0: Tensor, tensor_1: Tensor, tensor_2: Tensor) -> Tensor:
+    """`tensor_0 * tensor_1 + tensor_2`."""
+    product = _binary("vmla", tirx.Mul, tensor_0, tensor_1)
+    return _binary("vmla", tirx.Add, _widened("vmla", product, tensor_2), tensor_2)
+
+
+def vmadd(tensor_0: Tensor, tensor_1: Tensor, tensor_2: Tensor) -> Tensor:
+    """`tensor_0 * tensor_2 + tensor_1`."""
+    return _binary("vmadd", tirx.Add, _binary("vmadd", tirx.Mul, tensor_0, tensor_2), tensor_1)
+
+
+def vmaddrelu(tensor_0: Tensor, tensor_1: Tensor, tensor_2: Tensor) -> Tensor:
+    return _unary("vmaddrelu", _relu, vmadd(tensor_0, tensor_1, tensor_2))
+
+
+def vand(lhs: Tensor, rhs: Tensor) -> Tensor:
+    return _binary("vand", tirx.bitwise_and, lhs, rhs)
+
+
+def vor(lhs: Tensor, rhs: Tensor) -> Tensor:
+    return _binary("vor", tirx.bitwise_or, lhs, rhs)
+
+
+def vnot(raw_tensor: Tensor) -> Tensor:
+    return _unary("vnot", tirx.bitwise_not, raw_tensor)
 
 
 def set_value(tensor: Tensor, condition: Callable[..., PrimExpr], value: Scalar | Callable[..., Scalar]) -> Tensor:

@@ -4,7 +4,7 @@ from tbe_ops.emulator.apache_tvm import te, tirx
 from tbe_ops.emulator.emulation import current
 from tbe_ops.emulator.tbe.expr import Node, PrimExpr, is_scalar, unwrap
 from tbe_ops.emulator.tbe.graph import Tensor, describe_shape, same_shape, to_te
-from tbe_ops.emulator.tbe.refusal import UNSUPPORTED, refusal
+from tbe_ops.emulator.tbe.refusal import UNSUPPORTED, not_emulated, refusal
 
 _SIMPLE_SCALARS = (
     tirx.IntImm,
@@ -21,9 +21,19 @@ _SIMPLE_SCALARS = (
 )
 
 
+class BitMask(Tensor):
+    """What `vcmp` gives in mode "bit". A chip packs it eight to a byte; the graph holds it as bool."""
+
+    @property
+    def dtype(self) -> str:
+        return "uint1"
+
+
 def require_tensor(call: str, value: object) -> te.Tensor:
     if not isinstance(value, Tensor):
         raise refusal(f"{call} needs a tensor, got {type(value).__name__}")
+    if isinstance(value, BitMask):
+        raise not_emulated(f"{call} on a mask of bits; only vsel takes one")
     return to_te(value)
 
 

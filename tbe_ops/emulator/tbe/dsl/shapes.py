@@ -9,7 +9,7 @@ import numpy as np
 from tbe_ops.emulator.apache_tvm import te, tirx
 from tbe_ops.emulator.tbe.common.shape_util import axis_check
 from tbe_ops.emulator.tbe.dsl.elementwise import vmuls
-from tbe_ops.emulator.tbe.dsl.operands import first_operand, require_dtype, scalar_operand
+from tbe_ops.emulator.tbe.dsl.operands import first_operand, matching_operand, require_dtype, scalar_operand
 from tbe_ops.emulator.tbe.expr import Node, PrimExpr, constant, is_scalar, wrap
 from tbe_ops.emulator.tbe.graph import (
     BROADCAST,
@@ -88,6 +88,23 @@ def reduce_sum(raw_tensor: Tensor, axis: Axis, keepdims: bool = False) -> Tensor
 
 def reduce_max(raw_tensor: Tensor, axis: Axis, keepdims: bool = False, impl_mode: str = "high_performance") -> Tensor:
     return _reduce("reduce_max", te.max, raw_tensor, axis, keepdims)
+
+
+def reduce_min(raw_tensor: Tensor, axis: Axis, keepdims: bool = False, impl_mode: str = "high_performance") -> Tensor:
+    return _reduce("reduce_min", te.min, raw_tensor, axis, keepdims)
+
+
+def reduce_prod(raw_tensor: Tensor, axis: Axis, keepdims: bool = False) -> Tensor:
+    product = te.comm_reducer(lambda a, b: a * b, lambda dtype: constant(1, str(dtype)), name="prod")
+    return _reduce("reduce_prod", product, raw_tensor, axis, keepdims)
+
+
+def tuple_sum(input_tensors: Sequence[Tensor], axis: Axis, keepdims: bool = False) -> list[Tensor]:
+    """The sums of two tensors of one shape. CANN would drop a third without a word."""
+    if not isinstance(input_tensors, list | tuple) or len(input_tensors) != 2:
+        raise refusal("tuple_sum takes a list of two tensors")
+    matching_operand("tuple_sum", input_tensors[1], first_operand("tuple_sum", input_tensors[0]))
+    return [_reduce("tuple_sum", te.sum, tensor, axis, keepdims) for tensor in input_tensors]
 
 
 def reduce_mean(raw_tensor: Tensor, axis: Axis, keepdims: bool = False) -> Tensor:
