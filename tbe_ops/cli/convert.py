@@ -74,24 +74,32 @@ def convert(
     with tempfile.TemporaryDirectory(prefix=".tbe-ops-", dir=parent) as folder:
         suffix = model.suffix if model.suffix in _SUFFIXES.values() else ""
         atc_input, draft = Path(folder, f"fused{suffix}"), Path(folder, "compiled.om")
+        fused, fuse_options = None, ["--for", "atc", "--soc", chip.name]
         try:
             report = fuse(model, atc_input, target="atc", soc=chip.name)
         except AlreadyFusedError as error:  # by `tbe-ops fuse`, or exported from our layers
-            error.report.warnings += check_fused_nodes(model, error.nodes, chip, atc.roundable_dtypes(extra))
-            if not atc_reads(model):
-                raise ArgumentError(
-                    f"{ATC_PATH_RULE}, so it cannot read {model.resolve()}; move or rename it"
-                ) from None
-            report, atc_input = error.report, model
+            report, fused = error.report, error.fused
         options = [*atc.shape_options(report.inputs, given, dynamic_dims), *atc.precision_options(extra), *extra]
+        compiled_shapes = atc.compiled_shapes(report.inputs, given, dynamic_dims)
+        is_open = any(-1 in shape for shape in compiled_shapes[0].values())
+        if fused:
+            nodes = [node for each in compiled_shapes for node in fused.nodes(each)]
+            report.warnings += check_fused_nodes(model, nodes, chip, atc.roundings(extra))
+            if is_open and fused.loses_sizes():
+                fuse_options = ["--keep-fused"]
+                fused.save_with_sizes(atc_input)
+            elif atc_reads(model):
+                fuse_options, atc_input = [], model
+            else:
+                raise ArgumentError(f"{ATC_PATH_RULE}, so it cannot read {model.resolve()}; move or rename it")
+        if report.fused and not dry_run:
+            report.warnings += check_installed(chip, list(report.fused))
         if not as_json:
             with redirect_stdout(sys.stderr if dry_run else sys.stdout):  # so that the commands can be piped
                 print_report(report)
         if dry_run:
-            command, lines = _script(model, atc_input is not model, report.framework, output, chip, options)
+            command, lines = _script(model, fuse_options, report.framework, output, chip, options, is_open=is_open)
         else:
-            if report.fused:
-                check_installed(chip, list(report.fused))
             command = atc.model_command(tool, atc_input, report.framework, draft, chip, options)
             click.echo(f"Running {shlex.join(command)}", err=True)
             atc.compile_model(command, draft, target)
@@ -99,30 +107,44 @@ def convert(
 
     if as_json:
         written = None if dry_run else output
-        print_json({"output": written, "fused": report.fused, "warnings": report.warnings, "command": command})
+        result = {"output": written, "fused": report.fused, "warnings": report.warnings, "command": command}
+        print_json(result | ({"script": lines} if dry_run else {}))
     else:
         click.echo("\n".join(lines))
 
 
 def _script(
-    model: Path, needs_fusing: bool, framework: str, output: Path, chip: Chip, options: Sequence[str]
+    model: Path,
+    fuse_options: Sequence[str],
+    framework: str,
+    output: Path,
+    chip: Chip,
+    options: Sequence[str],
+    *,
+    is_open: bool,
 ) -> tuple[list[str], list[str]]:
-    """ATC's command, and all the lines that do the conversion in a shell."""
+    """ATC's command, and all the lines that do the conversion in a shell. Without `fuse_options`, ATC gets `model`."""
     suffix = _SUFFIXES[framework]
     names = (output.with_suffix(f".fused{number if number > 1 else ''}{suffix}") for number in itertools.count(1))
-    fused, draft = next(name for name in names if not os.path.lexists(name)), output
+    atc_input, draft = next(name for name in names if not os.path.lexists(name)) if fuse_options else model, output
     before, after = [], []
-    if not atc_writes(output.with_suffix("")) or (needs_fusing and not atc_reads(fused)):
+    # With open shapes, ATC adds the host to the name. The results are moved as by `atc.compile_model`.
+    if is_open or not atc_writes(output.with_suffix("")) or not atc_reads(atc_input):
         folder = plain_temporary_folder() / f"tbe-ops-{os.urandom(6).hex()}"
-        fused, draft = folder / f"fused{suffix}", folder / "out/compiled.om"
+        draft, stem = folder / "out/compiled.om", folder / "out/compiled"
+        atc_input = atc_input if atc_reads(atc_input) else folder / f"fused{suffix}"
         before = [f"mkdir -m 700 {folder} {draft.parent}"]
+        renamed = f'{_word(output.with_suffix(""))}"${{file#{stem}}}"'
         after = [
-            f"find {draft.parent} -name 'compiled*.om' ! -name '*_original*' -exec mv {{}} {_word(output)} ';'",
-            f"cp -R {draft.parent}/. {_word(output.parent)} && rm -r {folder}",
+            f"find {draft.parent} -name 'compiled*.om' ! -name '*_original*' -exec mv {{}} {folder}/model.om ';'",
+            f'for file in {stem}*; do [ ! -e "$file" ] || mv "$file" {renamed}; done',
+            f"cp -R {draft.parent}/. {_word(output.parent)}",
+            f"mv {folder}/model.om {_word(output)}",
+            f"rm -r {folder}",
         ]
-    if needs_fusing:
-        before.append(f"tbe-ops fuse {_word(model)} -o {_word(fused)} --for atc --soc {chip.name}")
-    command = atc.model_command("atc", fused if needs_fusing else model, framework, draft, chip, options)
+    if fuse_options:
+        before.append(f"tbe-ops fuse {_word(model)} -o {_word(atc_input)} {shlex.join(fuse_options)}")
+    command = atc.model_command("atc", atc_input, framework, draft, chip, options)
     return command, [*before, shlex.join(command), *after]
 
 

@@ -87,12 +87,11 @@ def _find_cann() -> dict[str, str | None] | None:
 
 
 def _find_package() -> dict[str, Any]:
-    from tbe_ops.deploy.install import find_installed
-    from tbe_ops.deploy.package import is_foreign
+    from tbe_ops.deploy.install import check_age, config_warnings, find_installed
 
     try:
-        if is_foreign(vendor := find_installed()):
-            return {"installed": False, "reason": f"{vendor} is not a package of tbe-ops"}
-        return {"installed": True, "path": str(vendor)}
+        vendor = find_installed()
+        warnings = check_age(vendor) + config_warnings()
+        return {"installed": True, "path": str(vendor)} | ({"warning": "; ".join(warnings)} if warnings else {})
     except (ToolchainError, ArgumentError, OSError) as error:
         return {"installed": False, "reason": str(error)}

@@ -7,6 +7,10 @@ import click
 
 from tbe_ops import fusion as graph
 from tbe_ops.cli.output import FAILED, json_option, print_json, print_table
+from tbe_ops.core.errors import ArgumentError
+from tbe_ops.core.files import writable
+from tbe_ops.fusion.fused_nodes import check_well_formed
+from tbe_ops.fusion.report import AlreadyFusedError
 
 
 @click.command()
@@ -17,10 +21,26 @@ from tbe_ops.cli.output import FAILED, json_option, print_json, print_table
 )
 @click.option("--soc", metavar="CHIP", help="Fuse only what this chip can run.")
 @click.option("--verify", is_flag=True, help="Run both models on the CPU, and write the output only if they agree.")
+@click.option(
+    "--keep-fused",
+    is_flag=True,
+    help="If it has our nodes already, only state the sizes that ATC would lose.",
+)
 @json_option
-def fuse(model: Path, output: Path, target: str, soc: str | None, verify: bool, as_json: bool) -> None:
+def fuse(
+    model: Path, output: Path, target: str, soc: str | None, verify: bool, keep_fused: bool, as_json: bool
+) -> None:
     """Put the fused operators into an ONNX model or a frozen TensorFlow graph."""
-    report = graph.fuse(model, output, target=target, soc=soc, verify=verify)
+    if keep_fused and (verify or target != "atc"):
+        raise ArgumentError("--keep-fused goes only with --for atc, and not with --verify")
+    try:
+        report = graph.fuse(model, output, target=target, soc=soc, verify=verify)
+    except AlreadyFusedError as error:
+        if not keep_fused:
+            raise
+        report = error.report
+        check_well_formed(model, error.fused.nodes({}))
+        error.fused.save_with_sizes(writable(output))
     passed = report.verification is None or report.verification.passed
     if as_json:
         print_json({"output": output if passed else None, **report.to_json()})

@@ -25,7 +25,14 @@ def install(source: Path | None, uninstall: bool, as_json: bool) -> None:
     An earlier copy is replaced, but not another's folder of that name. Other vendors keep their files and their order
     in load_priority.
     """
-    from tbe_ops.deploy.install import built_package, find_installed, install_package, uninstall_package
+    from tbe_ops.deploy.install import (
+        built_package,
+        check_age,
+        config_warnings,
+        find_installed,
+        install_package,
+        uninstall_package,
+    )
     from tbe_ops.deploy.load_priority import read_priority
     from tbe_ops.deploy.package import check_removable, write_package
     from tbe_ops.deploy.toolkit import VENDOR, find_opp, find_toolkit
@@ -35,6 +42,7 @@ def install(source: Path | None, uninstall: bool, as_json: bool) -> None:
     vendor = built_package(source) if source else None
     opp = find_opp()
     target = opp / "vendors" / VENDOR
+    warnings = check_age(vendor) if vendor else []
     if uninstall:
         message = f"Removed {target}" if uninstall_package(opp) else f"Nothing is installed in {target}"
     else:
@@ -44,9 +52,11 @@ def install(source: Path | None, uninstall: bool, as_json: bool) -> None:
         message = f"Installed {target}"
         try:
             if (loaded := find_installed()).resolve() != target.resolve():
-                click.echo(f"Warning: CANN will load {loaded} instead, as ASCEND_CUSTOM_OPP_PATH names it", err=True)
+                warnings.append(f"CANN will load {loaded} instead, as ASCEND_CUSTOM_OPP_PATH names it")
         except ToolchainError as error:
-            click.echo(f"Warning: {error}", err=True)
+            warnings.append(str(error))
+    for warning in warnings + config_warnings():
+        click.echo(f"Warning: {warning}", err=True)
 
     priority = read_priority(opp / "vendors/config.ini")
     if as_json:

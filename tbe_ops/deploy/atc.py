@@ -1,5 +1,6 @@
 """Calling ATC, CANN's model compiler."""
 
+import itertools
 import re
 import shutil
 from collections.abc import Mapping, Sequence
@@ -24,6 +25,15 @@ _OWN_OPTIONS = {
 }
 _SIZE = re.compile(r"-1|[0-9]+(~[0-9]+)?")
 _MOST_CHOICES = 100
+
+# Precision modes, as in the graph engine's sub_ops_store.cc. Our op info's precision_reduce=false puts the operators on
+# its black list, which the mixed modes and force_fp32 do not round.
+_NEVER_ROUNDING = {
+    *("must_keep_origin_dtype", "origin", "force_fp32", "cube_fp16in_fp32out"),
+    *("allow_mix_precision", "allow_mix_precision_fp16", "mixed_float16", "allow_mix_precision_bf16", "mixed_bfloat16"),
+}
+_NEVER_TO_FLOAT16 = {*_NEVER_ROUNDING, "allow_fp32_to_bf16"}
+_NEVER_TO_BFLOAT16 = {*_NEVER_ROUNDING, "allow_fp32_to_fp16"}
 
 
 def parse_shapes(texts: Sequence[str]) -> Shapes:
@@ -57,12 +67,28 @@ def precision_options(extra: Sequence[str]) -> list[str]:
     return [] if is_chosen else ["--precision_mode=allow_fp32_to_fp16"]
 
 
-def roundable_dtypes(extra: Sequence[str]) -> tuple[str, ...]:
-    """Those that the precision mode lets ATC turn into float16, for an operator that lacks them."""
-    values = {option.rpartition("=")[2] for option in extra}
-    if values & {"must_keep_origin_dtype", "origin"}:
-        return ()
-    return ("float32", "bfloat16") if values & {"force_fp16", "fp16"} else ("float32",)
+def roundings(extra: Sequence[str]) -> list[tuple[str, str]]:
+    """From which dtype to which the precision mode lets ATC round an input of our operators, if they lack its own."""
+    words, mode = [*precision_options(extra), *extra, ""], ""
+    for word, following in itertools.pairwise(words):
+        if _flag_name(word).startswith("precision_mode"):
+            mode = word.partition("=")[2] if "=" in word else following
+    allowed = [] if mode in _NEVER_TO_FLOAT16 else [("float32", "float16"), ("bfloat16", "float16")]
+    return allowed + ([] if mode in _NEVER_TO_BFLOAT16 else [("float32", "bfloat16")])
+
+
+def compiled_shapes(
+    inputs: Mapping[str, Sequence[int] | None], given: Shapes, dynamic_dims: str | None
+) -> list[dict[str, list[int]]]:
+    """Each set of input shapes that ATC compiles for, with -1 for what stays open. Call `shape_options` first."""
+    shapes = {name: _resolve(name, declared, given.get(name)) for name, declared in inputs.items()}
+    found = []
+    for choice in _items(dynamic_dims or "-1", ";"):
+        values = itertools.cycle(_items(choice, ","))
+        found.append(
+            {name: [int(size if size.isdigit() else next(values)) for size in shape] for name, shape in shapes.items()}
+        )
+    return found
 
 
 def shape_options(inputs: Mapping[str, Sequence[int] | None], given: Shapes, dynamic_dims: str | None) -> list[str]:

@@ -5,16 +5,26 @@ import json
 import os
 import shutil
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tbe_ops.core.chips import Chip
 from tbe_ops.core.errors import ArgumentError, ToolchainError
 from tbe_ops.core.files import exchange
 from tbe_ops.deploy.custom_opp_path import CUSTOM_PATH, entries, refusal
-from tbe_ops.deploy.load_priority import read_priority, why_unloaded, write_priority
-from tbe_ops.deploy.package import BUILD_SCRIPT, LIBRARIES, check_removable, is_foreign, is_package, ops_info_path
-from tbe_ops.deploy.toolkit import VENDOR, find_opp
+from tbe_ops.deploy.load_priority import encoding_warning, read_priority, why_unloaded, write_priority
+from tbe_ops.deploy.package import (
+    BUILD_SCRIPT,
+    LIBRARIES,
+    can_be_unloaded,
+    check_removable,
+    is_foreign,
+    is_package,
+    ops_info_path,
+)
+from tbe_ops.deploy.toolkit import VENDOR, find_opp, is_at_least
+
+_REBUILD = "run `tbe-ops install` without --from, or `tbe-ops package` for a copy outside CANN"
 
 
 def built_package(folder: Path) -> Path:
@@ -68,8 +78,12 @@ def find_installed() -> Path:
                     f"CANN cannot use {entry!r} in {CUSTOM_PATH}: {reason}. "
                     "Correct the entry or move the package; or drop the entry and run `tbe-ops install`"
                 )
+            if is_foreign(Path(entry)):
+                raise ToolchainError(f"{entry} in {CUSTOM_PATH} is not a package of tbe-ops; drop that entry")
             return Path(entry)
     vendors = find_opp() / "vendors"
+    if is_foreign(vendors / VENDOR):
+        raise ToolchainError(f"{vendors / VENDOR} is not a package of tbe-ops: move it away and run `tbe-ops install`")
     if not is_package(vendors / VENDOR):
         unused = f". No entry of {CUSTOM_PATH} is a package's own folder, .../vendors/{VENDOR}" if entries() else ""
         raise ToolchainError(f"the operators are not installed in {vendors}: run `tbe-ops install`{unused}")
@@ -78,18 +92,41 @@ def find_installed() -> Path:
     return vendors / VENDOR
 
 
-def check_installed(chip: Chip, op_types: Collection[str]) -> None:
-    """Raise ToolchainError unless CANN would find these operators for the chip."""
+def check_age(vendor: Path) -> list[str]:
+    """Raise ToolchainError for a package that would crash this CANN. Warn of one that would crash a later CANN."""
+    if not can_be_unloaded(vendor):
+        return []
+    fault = f"{vendor} was built by an earlier tbe-ops and crashes CANN from 8.5. It must be built again: {_REBUILD}"
+    if is_at_least(find_opp().parent, 8, 5):
+        raise ToolchainError(fault)
+    return [fault]
+
+
+def config_warnings() -> list[str]:
+    with suppress(ToolchainError):  # a package in ASCEND_CUSTOM_OPP_PATH is found without a toolkit
+        if warning := encoding_warning(find_opp() / "vendors/config.ini"):
+            return [warning]
+    return []
+
+
+def check_installed(chip: Chip, op_types: Collection[str]) -> list[str]:
+    """Raise ToolchainError unless CANN would find these operators for the chip. Returns warnings."""
     vendor = find_installed()
     if missing := _missing_libraries(vendor):
         raise ToolchainError(f"{vendor} lacks {missing}: run `tbe-ops install`")
     ops_info = ops_info_path(vendor, chip.short_name)
     try:
         listed = json.loads(ops_info.read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:  # the whole family
+        listed = {}
     except (OSError, ValueError) as error:
         raise ToolchainError(f"cannot read {ops_info} ({error}): run `tbe-ops install`") from None
     if absent := [op_type for op_type in op_types if op_type not in listed]:
-        raise ToolchainError(f"{vendor} has no {' or '.join(absent)} for {chip.name}: run `tbe-ops install`")
+        raise ToolchainError(
+            f"{vendor} has no {' or '.join(absent)} for {chip.name}, so it was built by an earlier tbe-ops or is "
+            f"damaged. It must be built again: {_REBUILD}"
+        )
+    return check_age(vendor) + config_warnings()
 
 
 def _missing_libraries(vendor: Path) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from tbe_ops.core.errors import ArgumentError
 from tbe_ops.core.files import replacing
 
-_SETTING = re.compile(r"\s*load_priority\s*[=:](?P<names>.*?)(\s[#;].*)?", re.IGNORECASE)
+_SETTING = re.compile(r"\s*load_priority\s*[=:](?P<names>.*?)(\s(?P<comment>[#;].*))?", re.IGNORECASE)
 _NAME = re.compile(r"[\w.+-]+( [\w.+-]+)*")
 
 
@@ -41,11 +41,28 @@ def why_unloaded(config: Path, vendor: str) -> str | None:
     )
 
 
+def encoding_warning(config: Path) -> str | None:
+    """To get line 1, CANN 8.1's `tbe` decodes the file's first 8 KiB in the locale's encoding (op_tiling.py)."""
+    try:
+        config.read_bytes().decode()
+    except FileNotFoundError:
+        pass
+    except UnicodeDecodeError as error:
+        number = error.object.count(b"\n", 0, error.start) + 1
+        return (
+            f"line {number} of {config} is not UTF-8. In a UTF-8 locale, CANN 8.1's Python stops at it with "
+            "UnicodeDecodeError, even in a comment; save the file as UTF-8"
+        )
+    return None
+
+
 def write_priority(config: Path, names: list[str]) -> None:
     """The setting goes on line 1, as CANN's own installer writes it: no BOM, no CR, no spaces. Other lines follow."""
     lines, place = _read(config)
     if place is not None:
-        del lines[place]
+        setting = _SETTING.fullmatch(lines.pop(place))
+        if setting and setting["comment"]:
+            lines.insert(0, setting["comment"])
     if not names and not any(line.strip() for line in lines):
         config.unlink(missing_ok=True)
         return

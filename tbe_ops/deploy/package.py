@@ -74,6 +74,12 @@ def is_foreign(vendor: Path) -> bool:
     return True
 
 
+def can_be_unloaded(vendor: Path) -> bool:
+    """Whether its libraries are linked as tbe-ops first did, so that CANN crashes on them from 8.5."""
+    script = vendor / BUILD_SCRIPT
+    return script.is_file() and b"-z,nodelete" not in script.read_bytes()
+
+
 def check_removable(vendor: Path) -> None:
     if is_foreign(vendor):
         raise ArgumentError(f"{vendor} exists and is not a package of tbe-ops, so it is left alone; move it away first")

@@ -73,10 +73,15 @@ def toolkit_version(toolkit: Path) -> str | None:
     return folder if folder[:1].isdigit() else fields.get("Version")
 
 
+def is_at_least(toolkit: Path | None, major: int, minor: int) -> bool:
+    """False if the toolkit's version is unknown."""
+    numbers = re.findall(r"\d+", (toolkit and toolkit_version(toolkit)) or "")
+    return [*map(int, numbers), 0][:2] >= [major, minor]
+
+
 def numpy_advice(toolkit: Path | None) -> str | None:
     """What to know about NumPy, unless this toolkit is known to take NumPy 2."""
-    major = re.match(r"\d+", (toolkit and toolkit_version(toolkit)) or "")
-    if major and int(major[0]) >= 9:
+    if is_at_least(toolkit, 9, 0):
         return None
     return "CANN before 9.0 needs NumPy 1 in the python3 on PATH, so keep tbe-ops in an environment of its own."
 

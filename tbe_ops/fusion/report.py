@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tbe_ops.core.errors import ArgumentError
-from tbe_ops.fusion.fused_nodes import FusedNode
+from tbe_ops.fusion.fused_nodes import FusedModel
 
 # The largest difference that verification accepts, as a share of an output's largest value, by the coarsest dtype
 # that a fused node works in. The two models round at different places, and later layers amplify that.
@@ -94,8 +94,8 @@ def _error(expected: np.ndarray, actual: np.ndarray) -> float:
 
 
 class AlreadyFusedError(ArgumentError):
-    """The model has our nodes. It cannot be fused again, but ATC can take it as it is; `report` describes it."""
+    """The model has our nodes. It cannot be fused again, but it can go to ATC; `report` describes it."""
 
-    def __init__(self, model: Path, report: Report, nodes: Sequence[FusedNode] = ()) -> None:
+    def __init__(self, model: Path, report: Report, fused: FusedModel) -> None:
         super().__init__(f"{model} is already fused: it has {', '.join(report.fused)}; give the original model")
-        self.report, self.nodes = report, nodes
+        self.report, self.fused = report, fused

@@ -1,10 +1,10 @@
 """The cases that the package carries for msopst and `atc --singleop`."""
 
 import ast
+import importlib.util
 import json
 import os
 import re
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +14,7 @@ import pytest
 from fake_cann import snapshot
 
 from tbe_ops.core.chips import CHIPS
-from tbe_ops.core.declarations import declarations
+from tbe_ops.core.declarations import combinations_on, declarations
 from tbe_ops.core.storage import arrange
 from tbe_ops.deploy.cases import cases_folder, chip_cases, write_cases
 from tbe_ops.operators.judging import as_tuple, expected_outputs
@@ -38,9 +38,11 @@ def dtype_of(descriptor):
 
 
 @FAMILIES
-def test_golden_gives_the_reference_from_the_stored_inputs(vendor, chip):
+def test_golden_gives_the_reference_from_the_stored_inputs(vendor, chip, monkeypatch):
     folder = cases_folder(vendor, chip)
-    golden = runpy.run_path(folder / "golden.py")
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    spec = importlib.util.spec_from_file_location("golden", folder / "golden.py")
+    spec.loader.exec_module(golden := importlib.util.module_from_spec(spec))
     cases = {case.name: case for case in chip_cases(chip)}
     assert sorted(entry["case_name"] for entry in entries(folder)) == sorted(cases)
     for entry in entries(folder):
@@ -49,7 +51,7 @@ def test_golden_gives_the_reference_from_the_stored_inputs(vendor, chip):
             if tensor["type"] != "UNDEFINED":
                 value = np.fromfile(folder / tensor["value"], dtype_of(tensor))
                 given[tensor["name"]] = {"value": value.reshape(tensor.get("typical_shape", tensor["shape"]))}
-        results = golden[entry["calc_expect_func_file"].removeprefix("golden.py:")](**given)
+        results = getattr(golden, entry["calc_expect_func_file"].removeprefix("golden.py:"))(**given)
         case = cases[entry["case_name"]]
         expected = as_tuple(expected_outputs(case.operator, case.case.arguments))
         for result, wanted, tensor in zip(results, expected, entry["output_desc"], strict=True):
@@ -60,28 +62,29 @@ def test_golden_gives_the_reference_from_the_stored_inputs(vendor, chip):
 
 @FAMILIES
 def test_every_case_is_a_combination_that_the_chip_lists(vendor, chip):
-    schemas = {s.op_type: s for declaration in declarations().values() if (s := declaration.for_chip(chip.short_name))}
+    listed = {each.op_type: each for each in declarations().values() if combinations_on(each, chip)}
     found = entries(cases_folder(vendor, chip))
-    assert {entry["op"] for entry in found} == set(schemas)
+    assert {entry["op"] for entry in found} == set(listed)
     for entry in found:
-        declaration = schemas[entry["op"]]
+        declaration = listed[entry["op"]]
         tensors = list(zip(declaration.tensors, entry["input_desc"] + entry["output_desc"], strict=True))
         assert re.fullmatch(r"[a-z]\w+", entry["case_name"], re.ASCII)
         assert entry["case_name"].endswith("_dynamic") == (-1 in entry["input_desc"][0]["shape"])
         assert any(
             all(
-                (tensor.dtypes[k], tensor.formats[k]) == (dtype_of(given), given["format"])
+                combination[tensor.name] == (dtype_of(given), given["format"])
                 for tensor, given in tensors
                 if given["type"] != "UNDEFINED"
             )
-            for k in range(len(declaration.inputs[0].dtypes))
+            for combination in combinations_on(declaration, chip)
         ), entry["case_name"]
 
 
 def test_golden_stands_alone_on_canns_python(vendor):
-    tree = ast.parse((vendor / "testcases/ascend910b/golden.py").read_text(), feature_version=(3, 8))
-    imported = {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
-    imported |= {alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names}
+    paths = [vendor / "testcases/ascend910b/golden.py", *vendor.glob("testcases/references/*.py")]
+    nodes = [node for path in paths for node in ast.walk(ast.parse(path.read_text(), feature_version=(3, 8)))]
+    imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    imported |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     assert {name.partition(".")[0] for name in imported} - sys.stdlib_module_names == {"numpy"}
 
 

@@ -1,6 +1,7 @@
 """`tbe-ops convert`, with real fusion and a fake `atc`."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from tbe_ops.core.chips import CHIPS
 from tbe_ops.deploy import atc
+from tbe_ops.deploy.sources import write_sources
 
 # Its "compiled model" is the model it was given.
 ATC = 'Path(options["output"] + "{suffix}.om").write_bytes(Path(options["model"]).read_bytes())'
@@ -89,7 +91,9 @@ def test_a_failure_is_explained_and_keeps_the_old_output(convert, cann, model, e
 
 def test_atc_is_not_started_unless_the_package_serves_the_chip(cli, convert, cann):
     status, _, err = convert(soc="310P3")
-    assert status == 1 and "aic-ascend310p-ops-info.json" in err
+    assert (
+        status == 1 and "no FusedLayerNorm for Ascend310P3" in err and "earlier tbe-ops" in err and "Errno" not in err
+    )
     ops_info = next(cann.vendors.rglob("*-ops-info.json"))
     listed = ops_info.read_text()
     ops_info.write_text("{}")
@@ -97,6 +101,35 @@ def test_atc_is_not_started_unless_the_package_serves_the_chip(cli, convert, can
     ops_info.write_text(listed)
     cli("install", "--uninstall")
     assert "not installed" in convert()[2] and not cann.calls("atc")
+
+
+@pytest.mark.parametrize(("version", "is_refused"), [("8.1.RC1", False), ("8.5.0", True), ("9.0.0", True), ("", False)])
+def test_a_package_that_crashes_todays_cann_must_be_built_again(cli, convert, cann, tmp_path, version, is_refused):
+    (cann.home / "opp/version.info").write_text(f"Version={version}\nversion_dir=cann\n")
+    for vendor in (tmp_path / "package/vendors/tbe_ops", cann.vendors / "tbe_ops"):
+        write_sources(vendor, ["build.sh"])
+    assert "earlier tbe-ops" not in convert()[2]
+    for script in tmp_path.rglob("build.sh"):
+        script.write_text(script.read_text().replace(",-z,nodelete", ""))
+    for status, _, err in (convert(), cli("install", "--from", tmp_path / "package")):
+        assert status == is_refused and "built by an earlier tbe-ops" in err and "built again" in err
+    found = json.loads(cli("doctor", "--json")[1])["package"]
+    assert found["installed"] != is_refused and "earlier tbe-ops" in found["reason" if is_refused else "warning"]
+
+
+def test_a_comment_that_cann_cannot_decode_is_pointed_out(cli, convert, cann, tmp_path):
+    (cann.vendors / "config.ini").write_bytes("load_priority=tbe_ops\n# 注释\n".encode("gbk"))
+    for _, out, err in (convert(), cli("install", "--from", tmp_path / "package"), cli("doctor", "--json")):
+        assert "line 2 of" in out + err and "is not UTF-8" in out + err
+
+
+@pytest.mark.parametrize("kept", ["op_impl", "framework"])
+def test_anothers_folder_of_our_name_must_be_moved_before_installing(convert, cann, kept):
+    for folder in (cann.vendors / "tbe_ops").iterdir():
+        if folder.name != kept:
+            shutil.rmtree(folder)
+    status, _, err = convert()
+    assert status == 1 and "not a package of tbe-ops: move it away" in err
 
 
 @pytest.mark.parametrize(

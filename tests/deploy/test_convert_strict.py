@@ -89,22 +89,40 @@ def test_a_dry_run_works_as_printed(cli, cann, model, output):
     assert Path(output).with_name("weight").is_dir()
 
 
+@pytest.mark.parametrize(("folder", "shape"), [("plain", ("batch", 32)), ("a b", (2, 32))])
+def test_a_dry_run_leaves_the_files_that_converting_does(cli, cann, folder, shape):
+    save_chain("m.onnx", "FusedRmsNorm", shape=shape)
+    Path(folder).mkdir()
+    for name in ("x.om", "compiled_original.om"):
+        Path(folder, name).write_text("old")
+    command = ["convert", "m.onnx", "-o", f"{folder}/x.om", "--soc", "310P3"]
+    extra = ["--", "--save_original_model=true", "--external_weight=1"]
+    script = json.loads(cli(*command, "--dry-run", "--json", *extra)[1])["script"]
+    subprocess.run(["sh", "-ec", "\n".join(script)], check=True)
+    left = snapshot(Path(folder))
+    assert left["compiled_original.om"] == b"old" != left["x.om"]
+    assert {name for name in left if name.endswith(".om")} == {"x.om", "x_original.om", "compiled_original.om"}
+    assert cli(*command, *extra)[0] == 0 and snapshot(Path(folder)) == left
+
+
 @pytest.mark.parametrize("encode", [onnx_model, graph_def])
 def test_a_model_with_our_nodes_is_checked_against_the_chip(cli, cann, encode):
     cases = chip_cases(CHIPS["Ascend910B2"])
     Path("all").write_bytes(encode(model_cases(cases)))
     Path("bf16").write_bytes(encode(model_cases([case for case in cases if case.dtype == "bfloat16"])[:1]))
-    for model, soc, said in (("all", "310B1", "lacks this operator"), ("bf16", "310P3", "no kernel for bfloat16 x")):
-        for options in ([], ["--dry-run"]):
-            status, _, err = cli("convert", model, "-o", "m.om", "--soc", soc, *options)
-            assert status == 2 and f"Ascend{soc} cannot run" in err and said in err
+    for options in ([], ["--dry-run"]):
+        status, _, err = cli("convert", "all", "-o", "m.om", "--soc", "310B1", *options)
+        assert status == 2 and "Ascend310B1 cannot run" in err and "lacks this operator" in err
+    status, _, err = cli("convert", "bf16", "-o", "m.om", "--soc", "310P3", "--dry-run")
+    assert status == 0 and "in float32 on Ascend310P3: it has no kernel for bfloat16 x" in err
     assert not cann.calls("atc")
     assert cli("convert", "all", "-o", "m.om", "--soc", "910B2")[0] == 0
     assert len(compiled("m.om")["nodes"]) == len(model_cases(cases))
 
 
 def test_a_node_that_atc_must_round_is_named_and_needs_a_mode_that_allows_it(cli, cann):
-    save_chain("m.onnx", "FusedRmsNorm", "FusedGeluMatMul")
+    text = "g (float[2,32] x, float[32,32] w) => (y) { v = FusedRmsNorm(x) [n1] y = FusedGeluMatMul(v, w) }"
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {text}'), "m.onnx")
     command = ["convert", "m.onnx", "-o", "m.om", "--soc", "910B2", "--dry-run"]
     status, _, err = cli(*command)
     assert status == 0 and "run FusedGeluMatMul in float16" in err

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx
 import pytest
-from fake_cann import FakeCann, loadable_package
+from fake_cann import FakeCann, copy_tree, loadable_package
 
 from tbe_ops.core.chips import CHIPS
 from tbe_ops.deploy.cases import chip_cases
@@ -38,7 +38,7 @@ def prepared(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def cann(monkeypatch, tmp_path, prepared):
     cann = FakeCann(monkeypatch, tmp_path).add_strict_tools()
-    monkeypatch.chdir(shutil.copytree(prepared, tmp_path / "work", symlinks=True))
+    monkeypatch.chdir(copy_tree(prepared, tmp_path / "work"))
     monkeypatch.setenv("ASCEND_OPP_PATH", str(Path.cwd()))
     return cann
 

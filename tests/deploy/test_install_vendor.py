@@ -7,10 +7,10 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from fake_cann import FakeCann, fake_package, forget_cann, snapshot
+from fake_cann import FakeCann, fake_package, forget_cann, loadable_package, snapshot
 
 from tbe_ops.deploy import install
-from tbe_ops.deploy.package import LIBRARIES, ops_info_path, write_package
+from tbe_ops.deploy.package import LIBRARIES, ops_info_path
 
 
 @pytest.fixture
@@ -96,7 +96,8 @@ def test_installers_at_once_leave_one_whole_package(cann, tmp_path):
     ("written", "expected"),
     [
         (b"\xef\xbb\xbfload_priority=a,b\r\n", b"load_priority=tbe_ops,a,b\n"),
-        (b'  load_priority = "a , b,"  # ours', b"load_priority=tbe_ops,a,b\n"),
+        (b'  load_priority = "a , b,"  # ours', b"load_priority=tbe_ops,a,b\n# ours\n"),
+        (b"# top\nload_priority=a ; first\n", b"load_priority=tbe_ops,a\n; first\n# top\n"),
         ("load_priority=a,b\r\n".encode("utf-16"), b"load_priority=tbe_ops,a,b\n"),
         (b"load_priority=tbe_ops_old\n", b"load_priority=tbe_ops,tbe_ops_old\n"),
         (b"load_priority=\n", b"load_priority=tbe_ops\n"),
@@ -174,7 +175,7 @@ def test_anothers_folder_of_our_name_is_left_alone(cli, cann, package, file):
 
 @pytest.mark.parametrize("lost", ["src", "op_impl"])
 def test_a_damaged_package_of_ours_is_replaced(cli, cann, package, lost):
-    shutil.rmtree(write_package(cann.home / "opp", toolkit=None) / lost)
+    shutil.rmtree(loadable_package(cann.home / "opp") / lost)
     assert cli("install", "--from", package)[0] == 0 and snapshot(cann.vendors / "tbe_ops") == snapshot(package)
 
 
@@ -233,7 +234,7 @@ def test_only_a_built_package_is_installed(cli, cann, package, tmp_path):
 
 
 def test_nothing_is_installed_that_could_not_be_removed(cli, cann, package):
-    ops_info_path(package, "Ascend910B").write_text('{"TheirOp": {}}')
+    shutil.rmtree(package / "src")
     status, _, err = cli("install", "--from", package)
     assert status == 2 and "of ours" in err and not cann.vendors.exists()
 

@@ -117,7 +117,7 @@ def test_what_is_not_a_package_is_left_alone(cli, tmp_path, file, words):
 
 def test_the_python_is_of_version_3_8(vendor):
     paths = list((vendor / TBE).rglob("*.py"))
-    assert {path.stem for path in paths} >= set(declarations())
+    assert {path.stem for path in paths} >= {each.stem for each in declarations().values()}
     for path in paths:
         ast.parse(path.read_text(encoding="utf-8"), feature_version=(3, 8))
 
@@ -134,8 +134,8 @@ def import_packaged(vendor, monkeypatch):
 
     # The packaged copies register the same types. Later tests must find the originals again.
     with emulate():
-        for stem in declarations():
-            load_impl(stem)
+        for declaration in declarations().values():
+            load_impl(declaration.stem)
     for registry in ("_operators", "_computes"):
         monkeypatch.setattr(register, registry, dict(getattr(register, registry)))
     monkeypatch.setattr(builtins, "__import__", guarded)

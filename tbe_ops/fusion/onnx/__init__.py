@@ -8,14 +8,12 @@ from onnxscript import ir
 
 from tbe_ops.core.declarations import UNKNOWN, declarations
 from tbe_ops.core.errors import ArgumentError
-from tbe_ops.fusion.fused_nodes import FusedNode
 from tbe_ops.fusion.onnx import shapes, storage
+from tbe_ops.fusion.onnx.already_fused import FusedOnnxModel
 from tbe_ops.fusion.onnx.functions import add_functions
-from tbe_ops.fusion.onnx.fusion import DOMAIN, known_sizes
+from tbe_ops.fusion.onnx.fusion import DOMAIN
 from tbe_ops.fusion.onnx.rewriting import rewrite
-from tbe_ops.fusion.onnx.values import dtype, operands, sizes
 from tbe_ops.fusion.report import TOLERANCES, AlreadyFusedError, NearMiss, Report
-from tbe_ops.fusion.support import Operand
 
 _NEWEST_FOR_ATC = 18  # where CANN's published parsers for standard operators stop
 
@@ -68,17 +66,8 @@ def _read(path: Path) -> ir.Model:
     if ours := [node for node in model.graph.all_nodes() if not node.domain and node.op_type in our_types]:
         report = _describe(model, ours, [])
         report.warnings += _prepare_for_atc(model, ours)
-        raise AlreadyFusedError(path, report, [_as_fused_node(node) for node in ours])
+        raise AlreadyFusedError(path, report, FusedOnnxModel(path, model, ours))
     return model
-
-
-def _as_fused_node(node: ir.Node) -> FusedNode:
-    inputs = [
-        Operand(name, known_sizes(sizes(value))) if value is not None and (name := dtype(value)) else None
-        for value in operands(node)
-    ]
-    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
-    return FusedNode(node.name or str(node.outputs[0].name), node.op_type, inputs, attributes)
 
 
 def _prepare_for_atc(model: ir.Model, nodes: list[ir.Node]) -> list[str]:

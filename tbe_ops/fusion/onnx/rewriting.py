@@ -11,7 +11,7 @@ from onnxscript.rewriter import pattern
 
 from tbe_ops.fusion.onnx import gelu_matmul, norms, rope
 from tbe_ops.fusion.onnx.fusion import DOMAIN, Fusion, Input
-from tbe_ops.fusion.onnx.values import Value, dtype, operands, producer, sizes, uncast
+from tbe_ops.fusion.onnx.values import Value, dtype, follows_open_size, operands, producer, sizes, uncast
 from tbe_ops.fusion.report import NearMiss
 
 
@@ -107,22 +107,9 @@ def _sizes_to_state(fusion: Fusion) -> dict[int, list[int]]:
         known = item.sizes or ()
         shape = [int(size) if size.is_Integer and axis in axes else 0 for axis, size in enumerate(known, -len(known))]
         is_computed = item.reshape or (uncast(item.value).producer() and not item.is_ones)
-        if any(shape) and is_computed and _follows_open_size(item.value):
+        if any(shape) and is_computed and follows_open_size(item.value):
             shapes[index] = shape
     return shapes
-
-
-def _follows_open_size(value: Value) -> bool:
-    pending, seen = [value], {value}
-    while pending:
-        value = pending.pop()
-        if not all(size.is_Integer for size in sizes(value) or ()):
-            return True
-        if node := value.producer():
-            new = {operand for operand in operands(node) if operand is not None} - seen
-            seen |= new
-            pending += new
-    return False
 
 
 def _unit_axes(shape: tuple[Any, ...], wanted: tuple[Any, ...]) -> tuple[list[int], list[int]]:

@@ -89,5 +89,18 @@ def uncast(value: Value) -> Value:
     return value
 
 
+def follows_open_size(value: Value) -> bool:
+    pending, seen = [value], {value}
+    while pending:
+        value = pending.pop()
+        if not all(size.is_Integer for size in sizes(value) or ()):
+            return True
+        if node := value.producer():
+            new = {operand for operand in operands(node) if operand is not None} - seen
+            seen |= new
+            pending += new
+    return False
+
+
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     return [found.as_graph() for found in node.attributes.values() if found.type == ir.AttributeType.GRAPH]

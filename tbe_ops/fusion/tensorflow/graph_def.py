@@ -1,18 +1,18 @@
 """Reading a frozen GraphDef, and the edits that do not depend on our operators."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 from tbe_ops.core.declarations import UNKNOWN, declarations
 from tbe_ops.core.errors import ArgumentError
-from tbe_ops.fusion.fused_nodes import FusedNode
+from tbe_ops.core.files import replacing
+from tbe_ops.fusion.fused_nodes import FusedNode, InputShapes, NodeInput
 from tbe_ops.fusion.report import AlreadyFusedError, Report
-from tbe_ops.fusion.support import Operand
 from tbe_ops.operators.registry import operator_of
 
 GraphDef: TypeAlias = tf.compat.v1.GraphDef
@@ -40,16 +40,47 @@ def read(model: Path) -> GraphDef:
         placeholders = [node for node in graph_def.node if node.op == "Placeholder" and node.name in sources]
         graph = import_graph(GraphDef(node=placeholders, versions=graph_def.versions), model)
         inputs = input_shapes([op.outputs[0] for op in graph.get_operations()])
-        nodes = [_as_fused_node(node) for node in graph_def.node if node.op in ours]
-        raise AlreadyFusedError(model, Report("tensorflow", dict(counts), [], inputs=inputs), nodes)
+        fused = _FusedGraphDef(graph_def, [node for node in graph_def.node if node.op in ours])
+        raise AlreadyFusedError(model, Report("tensorflow", dict(counts), [], inputs=inputs), fused)
     return graph_def
 
 
+class _FusedGraphDef:
+    """A node states its inputs' dtypes, but not their shapes. So no size is checked, and none can be stated."""
+
+    def __init__(self, graph_def: GraphDef, ours: list[NodeDef]) -> None:
+        self._graph_def, self._ours = graph_def, ours
+
+    def nodes(self, shapes: InputShapes) -> list[FusedNode]:
+        return list(map(_as_fused_node, self._ours))
+
+    def loses_sizes(self) -> bool:
+        return False
+
+    def save_with_sizes(self, output: Path) -> None:
+        with replacing(output) as draft:
+            draft.write_bytes(self._graph_def.SerializeToString(deterministic=True))
+
+
 def _as_fused_node(node: NodeDef) -> FusedNode:
-    """A node states its inputs' dtypes, but not their shapes."""
-    required = [tensor for tensor in operator_of(node.op).declaration.inputs if not tensor.optional]
-    types = [*(node.attr[f"T_{tensor.name}"].type for tensor in required), *node.attr["T_optional"].list.type]
-    return FusedNode(node.name, node.op, [Operand(tf.as_dtype(t).name, None) if t else None for t in types], {})
+    declaration, stated = operator_of(node.op).declaration, defaultdict(tf.compat.v1.AttrValue, node.attr)
+    types = [stated[f"T_{each.name}"].type for each in declaration.inputs if not each.optional]
+    types += stated["T_optional"].list.type
+    count = sum(not name.startswith("^") for name in node.input)
+    inputs: list[NodeInput | None] = [
+        NodeInput(tf.as_dtype(code).name if code else None, None) for code in (types + [0] * count)[:count]
+    ]
+    for place in sorted(stated["absent"].list.i):
+        inputs.insert(place, None)
+    attributes = {each.name: _value(node.attr[each.name]) for each in declaration.attributes if each.name in node.attr}
+    return FusedNode(node.name, node.op, inputs, attributes)
+
+
+def _value(attribute: Any) -> Any:
+    kind = attribute.WhichOneof("value") or "list"
+    if kind == "s":
+        return attribute.s.decode(errors="replace")
+    return list(attribute.list.i) if kind == "list" else getattr(attribute, kind)
 
 
 def import_graph(graph_def: GraphDef, model: Path) -> tf.Graph:

@@ -5,11 +5,11 @@ Each rule names its source in CANN 8.1's op_test_frame/st/interface.
 
 import argparse
 import configparser
+import importlib
 import json
 import math
 import os
 import re
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -89,7 +89,8 @@ def run_case(case, folder):
         require(data.size == math.prod(shape), f"{tensor['value']} does not fit the shape {shape}")
         given[tensor["name"]] = {"value": data.reshape(shape)}
     file, function = case["calc_expect_func_file"].split(":")
-    return runpy.run_path(check_file(folder / file))[function](**given)
+    sys.path.append(str(check_file(folder / file).parent))
+    return getattr(importlib.import_module(Path(file).stem), function)(**given)
 
 
 def main(arguments, spoil=lambda results: None):

@@ -1,0 +1,118 @@
+"""An ONNX model that came with our nodes: what they are given, and the sizes that ATC must be told again."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import sympy
+from onnxscript import ir
+
+from tbe_ops.core.declarations import UNKNOWN
+from tbe_ops.fusion.fused_nodes import (
+    FusedNode,
+    InputShapes,
+    NodeInput,
+    checked_arguments,
+    compiled_symbols,
+    declared_sizes,
+)
+from tbe_ops.fusion.onnx import storage
+from tbe_ops.fusion.onnx.values import (
+    Value,
+    constant,
+    dtype,
+    follows_open_size,
+    operands,
+    producer,
+    sizes,
+    uncast,
+)
+from tbe_ops.operators.registry import operator_of
+
+
+class FusedOnnxModel:
+    def __init__(self, path: Path, model: ir.Model, ours: Sequence[ir.Node]) -> None:
+        self._path, self._model, self._ours = path, model, ours
+
+    def nodes(self, shapes: InputShapes) -> list[FusedNode]:
+        given: dict[Any, int] = {}  # by the symbol of an input's size
+        for value in self._model.graph.inputs:
+            for symbol, size in zip(sizes(value) or (), shapes.get(str(value.name), ()), strict=False):
+                if not symbol.is_Integer:
+                    given[symbol] = max(size, given.get(symbol, UNKNOWN))
+        return [_as_fused_node(node, given) for node in self._ours]
+
+    def loses_sizes(self) -> bool:
+        return any(map(_sizes_to_state, self._ours))
+
+    def save_with_sizes(self, output: Path) -> None:
+        names = {value.name for value in ir.convenience.create_value_mapping(self._model.graph).values()}
+
+        def named(name: str) -> Value:
+            while name in names:
+                name += "_"
+            names.add(name)
+            return ir.Value(name=name)
+
+        for node, shapes in [(node, _sizes_to_state(node)) for node in self._ours]:
+            for place, shape in shapes.items():
+                stem = f"{node.outputs[0].name}/input{place}"
+                wanted, stated = named(f"{stem}_shape"), named(stem)
+                value = {"value": ir.tensor(np.array(shape, "int64"))}
+                node.prepend(
+                    [
+                        ir.node("Constant", [], value, outputs=[wanted], name=wanted.name),
+                        ir.node("Reshape", [node.inputs[place], wanted], outputs=[stated], name=stated.name),
+                    ]
+                )
+                node.replace_input_with(place, stated)
+        with storage.saving(self._model, self._path, output):
+            pass
+
+
+def _as_fused_node(node: ir.Node, given: Mapping[Any, int]) -> FusedNode:
+    fixed = {symbol: sympy.Integer(size) for symbol, size in given.items() if size != UNKNOWN}
+
+    def resolve(size: Any) -> int | None:
+        size = size.xreplace(fixed)
+        if size.is_Integer:
+            return int(size)
+        return UNKNOWN if size.free_symbols and size.free_symbols <= given.keys() else None
+
+    def describe(value: Value) -> NodeInput:
+        shape = sizes(value)
+        return NodeInput(dtype(value), None if shape is None else tuple(map(resolve, shape)))
+
+    inputs = [None if value is None else describe(value) for value in operands(node)]
+    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+    name = node.name or next((str(value.name) for value in node.outputs), "")
+    return FusedNode(name, node.op_type, inputs, attributes, len(node.outputs))
+
+
+def _sizes_to_state(node: ir.Node) -> dict[int, list[int]]:
+    """For each input that ATC needs a size of and may have lost it, a shape for Reshape, in which 0 keeps a size."""
+    declaration = operator_of(node.op_type).declaration
+    found = declared_sizes(declaration, *checked_arguments(declaration, _as_fused_node(node, {})))
+    if found is None:
+        return {}
+    needed = {symbol for symbol in compiled_symbols(declaration, found) if found.values[symbol] != UNKNOWN}
+    names = [each.name for each in declaration.inputs]
+    lost: dict[int, list[str | None]] = {}
+    for place, (each, value) in enumerate(zip(declaration.inputs, operands(node), strict=False)):
+        if value is not None:
+            symbols = found.symbols[each.name]
+            lost[place] = [s if s in needed and _is_lost(value, axis) else None for axis, s in enumerate(symbols)]
+            if each.forms[0].source not in names:  # a kernel does not look for a size in what is only like another
+                needed -= set(symbols) - set(lost[place])
+    shapes = {place: [found.values[s] if s in needed else 0 for s in symbols] for place, symbols in lost.items()}
+    return {place: shape for place, shape in shapes.items() if any(shape)}
+
+
+def _is_lost(value: Value, axis: int) -> bool:
+    """If one entry of a computed shape is open, ATC's inference takes them all for open."""
+    value = uncast(value)
+    reshape = producer(value, "Reshape")
+    if reshape and (shape := constant(operands(reshape)[1])) is not None and shape[axis] > 0:
+        return False
+    return follows_open_size(value) if value.producer() else not (sizes(value) or ())[axis].is_Integer
