@@ -1,6 +1,5 @@
 """The operators as MindSpore functions and cells. Import this before loading a MindIR file that holds them."""
 
-from collections.abc import Callable
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -17,4 +16,4 @@ globals().update(_FUNCTIONS)
 
 if TYPE_CHECKING:
 
-    def __getattr__(function: str) -> Callable[..., Any]: ...
+    def __getattr__(function: str) -> Any: ...

@@ -3,7 +3,6 @@
 Importing this registers the nodes, so import it before loading a model that has them.
 """
 
-from collections.abc import Callable
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -24,4 +23,4 @@ gradients.register()
 
 if TYPE_CHECKING:
 
-    def __getattr__(function: str) -> Callable[..., Any]: ...
+    def __getattr__(function: str) -> Any: ...

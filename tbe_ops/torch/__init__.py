@@ -1,6 +1,5 @@
 """The operators in PyTorch: functions, layers, and `patch` for whole models."""
 
-from collections.abc import Callable
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -18,4 +17,4 @@ globals().update(_FUNCTIONS)
 
 if TYPE_CHECKING:
 
-    def __getattr__(function: str) -> Callable[..., Any]: ...
+    def __getattr__(function: str) -> Any: ...
