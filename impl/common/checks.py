@@ -43,8 +43,10 @@ def declared_sizes(declaration: Declaration, tensors: TensorInfos, attributes: M
     sizes = Sizes(declaration, shapes, attributes, on_chip=True)
     for name, symbols in sizes.symbols.items():
         for axis, symbol in enumerate(symbols):
-            if symbol in declaration.known_on_chip and sizes.values[symbol] == UNKNOWN:
-                raise UnsupportedError(f"{name} has shape {shapes[name]}, but its axis {axis} ({symbol}) must be known")
+            if symbol in sizes.fixed_on_chip and sizes.values[symbol] == UNKNOWN:
+                raise UnsupportedError(
+                    f"{name} has shape {shapes[name]}, but the size of its axis {axis} must be known"
+                )
     return sizes
 
 

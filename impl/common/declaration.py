@@ -129,7 +129,8 @@ class Declaration:
     attributes: Sequence[Attribute] = ()
     # What the forms cannot say. It gets the named sizes, -1 if unknown, and the attributes, and calls `require`.
     check: Callable[[Mapping[str, int], Mapping[str, Any]], None] | None = None
-    # The named sizes that a kernel is compiled for. It serves every value of the others.
+    # The named sizes that a kernel is compiled for; it serves every value of the others. On a chip, also the axes that
+    # an attribute of this name lists.
     known_on_chip: Sequence[str] = ()
     known_on_cpu: Sequence[str] = ()
     formats: Sequence[Mapping[str, str]] = ({},)  # each way of storing the tensors; those left out are in ND
@@ -259,7 +260,9 @@ class Declaration:
                 yield f"{tensor.dtype_attribute!r} must be an attribute with {SAME!r} among its choices"
             if isinstance(tensor, Input) and not tensor.optional:
                 required.append(tensor.name)
-        for name in {*self.known_on_chip, *self.known_on_cpu} - known:
+        for name in (
+            {*self.known_on_chip, *self.known_on_cpu} - known - {each.name for each in self.attributes if each.axes_of}
+        ):
             yield f"{name!r} is to be known, but no input has a size of that name"
         for attribute in self.attributes:
             if attribute.axes_of and attribute.axes_of not in required:

@@ -62,6 +62,17 @@ class Sizes:
         """Of an output, or of an input with the sizes filled in that other inputs tell."""
         return tuple(self.values[symbol] for symbol in self.symbols[tensor])
 
+    @property
+    def fixed_on_chip(self) -> set[str]:
+        """The symbols whose sizes a chip's kernel is compiled for."""
+        fixed = set(self.constants)
+        for name in self._declaration.known_on_chip:
+            if name in self._axes_of:
+                fixed.update(self.symbols[self._axes_of[name]][axis] for axis in self.attributes[name])
+            else:
+                fixed.add(name)
+        return fixed
+
     def origin(self, symbol: str) -> tuple[int, int] | None:
         """The first input, and its axis, with this symbol."""
         for place, tensor in enumerate(self._declaration.inputs):
@@ -141,7 +152,7 @@ class Sizes:
         name, text = "".join(term.names[:1]), term.text.replace(" ", "")
         if name and name not in self.constants and text in (f">={name}", f"1|{name}"):
             self.bounds.append((own, AT_LEAST if term.is_minimum else ONE_OR_EQUAL, name))
-        else:
+        elif name or not (term.is_minimum and self._facts["on_chip"]):  # there, host tiling checks a constant minimum
             self.constants.update([own, *term.names])
         return own
 

@@ -25,6 +25,7 @@ def _norm(op_type: str, name: str, doc: str, inputs: list[Input], epsilon: float
         inputs,
         outputs,
         [Attribute("axes", (-1,), axes_of="x", alias="axis"), Attribute("epsilon", epsilon, least=0)],
+        known_on_chip=["axes"],  # tiling hands a kernel storage sizes only, so 1 / length must be a constant
         formats=[
             {tensor.name: parameters if tensor.optional else x for tensor in [*inputs, *outputs]}
             for x, parameters in _FORMATS

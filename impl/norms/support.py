@@ -99,18 +99,15 @@ def checked_x(operands: NormOperands, axes: Sequence[int]) -> TensorInfo:
 
     x = {**x, "ori_shape": [sizes.shape("x")[axis] if axis in axes else length for axis, length in enumerate(shape)]}
     x["shape"] = storage_shape(x)
-    _check_known_lengths(x, axes)
+    _check_known_padding(x)
     for name, parameter in operands.given_parameters.items():
         _check_parameter_format(name, parameter, x, axes)
     return x
 
 
-def _check_known_lengths(x: TensorInfo, axes: list[int]) -> None:
-    """CANN's tiling hands a kernel storage dimensions only, so 1 / length and the masks must be constants."""
+def _check_known_padding(x: TensorInfo) -> None:
+    """CANN's tiling hands a kernel storage dimensions only, so the masks must be constants."""
     shape = x["ori_shape"]
-    for axis in axes:
-        if shape[axis] == UNKNOWN:
-            raise UnsupportedError(f"axis {axis} of x {shape} is normalised, so x or gamma must give its length")
     last_stored = axis_sources(x)[-1]
     if x["format"] in BLOCKED_FORMATS and shape[last_stored] == UNKNOWN:
         raise UnsupportedError(f"axis {last_stored} of x {shape} is padded in {x['format']}, so it must be known")

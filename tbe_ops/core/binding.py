@@ -126,7 +126,7 @@ def bind_declared(declaration: Declaration, inputs: Sequence[Layout | None], att
     """All that follows from the declaration. The view is that of plain tensors: a format needs its operator's own."""
     outputs, sizes = infer(declaration, inputs, attributes)
     symbols = [sizes.symbols.get(each.name, []) for each in declaration.inputs]
-    fixed = {*sizes.constants, *declaration.known_on_chip, *declaration.known_on_cpu}
+    fixed = {*sizes.fixed_on_chip, *declaration.known_on_cpu}
     conditions: list[Condition] = [
         ((place, axis), Relation.EQUALS, origin)
         for place, own in enumerate(symbols)

@@ -2,6 +2,8 @@
 
 import inspect
 import linecache
+import sys
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -31,12 +33,17 @@ def arguments(declaration: Declaration) -> tuple[str, str]:
 
 
 def define(name: str, source: str, module: str, names: Mapping[str, Any]) -> Callable[..., Any]:
-    """The function `name` that `source` defines, with `names` as its globals. Pickle will look for it in `module`."""
+    """The function `name` that `source` defines, as if written in `module`. `names` are what else it can see."""
+    names = {"Any": Any, "Sequence": Sequence, **names}
+    # A closure, because graph compilers look a function's globals up in its module. They read its source too.
+    source = f"def enclose({', '.join(names)}):\n{textwrap.indent(source, '    ')}    return {name}\n"
     path = f"<{module}.{name}>"
-    linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)  # graph compilers read it
-    scope = {"__name__": module, "Any": Any, "Sequence": Sequence, **names}
-    exec(compile(source, path, "exec"), scope)
-    return scope[name]
+    linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
+    scope: dict[str, Any] = {}
+    exec(compile(source, path, "exec"), vars(sys.modules[module]), scope)
+    function = scope["enclose"](**names)
+    function.__qualname__ = name
+    return function
 
 
 def _parameter(declaration: Declaration, attribute: Attribute) -> str:

@@ -10,7 +10,7 @@ import torch
 from torch.onnx import symbolic_helper
 
 from tbe_ops.core.binding import Layout
-from tbe_ops.core.declarations import Declaration, attributes_from_node
+from tbe_ops.core.declarations import UNKNOWN, Declaration, attributes_from_node
 from tbe_ops.operators.registry import Operator
 from tbe_ops.torch.tensors import dtype_name
 
@@ -56,12 +56,15 @@ def register_for_torchscript(name: str, operator: Operator) -> None:
         # ONNX cannot infer our types, and the exporter needs them for the nodes that follow.
         # The traced sizes are the example's. Those stay that are fixed in the inputs, or that a chip must know.
         attributes = attributes_from_node(declaration, {each.name: value for each, value in values.items()})
-        binding = operator.bind([_layout(value) for value in traced.inputs()][:count], attributes)
+        _, sizes = operator.infer([_layout(value) for value in traced.inputs()][:count], attributes)
         results = outputs if len(declaration.outputs) > 1 else [outputs]
-        for output, example, dims in zip(results, traced.outputs(), binding.open_output_dims(), strict=True):
-            pairs = zip(dims, example.type().sizes(), strict=True)
-            sizes = [_fixed_size(inputs[dim[0]], dim[1]) if dim else size for dim, size in pairs]
-            output.setType(example.type().with_sizes(sizes))
+        for output, example, each in zip(results, traced.outputs(), declaration.outputs, strict=True):
+            origins = [
+                None if symbol in sizes.fixed_on_chip else sizes.origin(symbol) for symbol in sizes.symbols[each.name]
+            ]
+            pairs = zip(origins, example.type().sizes(), strict=True)
+            known = [_fixed_size(inputs[origin[0]], origin[1]) if origin else size for origin, size in pairs]
+            output.setType(example.type().with_sizes(known))
         return outputs
 
     torch.onnx.register_custom_op_symbolic(name, symbolic, _FIRST_OPSET)
@@ -74,7 +77,9 @@ def _up_to_last_given(inputs: Sequence[Any], are_given: Sequence[bool]) -> Seque
 
 def _layout(value: Any) -> Layout | None:
     kind = value.type()
-    return Layout(dtype_name(kind.dtype()), tuple(kind.sizes())) if isinstance(kind, torch.TensorType) else None
+    if not isinstance(kind, torch.TensorType):
+        return None
+    return Layout(dtype_name(kind.dtype()), tuple(UNKNOWN if size is None else size for size in kind.varyingSizes()))
 
 
 def _fixed_size(value: Any, axis: int) -> int | None:

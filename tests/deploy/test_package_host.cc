@@ -38,10 +38,18 @@ std::string Tile(const Json &request, const std::string &compile_info) {
   return fault;
 }
 
+struct JsonNode {
+  const Json &attributes;
+
+  template <typename T>
+  bool Get(const Rule::Attribute &attribute, T *value) { return attributes[attribute.name].Get(value); }
+  bool Get(const Rule::Attribute &attribute, bool *value) { return *value = attributes[attribute.name].text() == "true", true; }
+};
+
 std::string Infer(const Json &request) {
   for (const Rule &rule : {ALL_RULES}) {
     if (rule.op_type != request["op_type"].text()) continue;
-    Call call;
+    Call call(/*on_chip=*/false);
     for (const Rule::Input &input : rule.inputs) {
       const Json &given = request["inputs"][input.name];
       if (given.kind() == Json::kAbsent) continue;
@@ -54,7 +62,7 @@ std::string Infer(const Json &request) {
         if (item.Get(&range)) shape.sizes.push_back(Size{kUnknown, range[0], range[1]});
       }
     }
-    for (const auto &each : rule.attributes) call.attributes[each.name] = request["attributes"][each.name].text();
+    ReadAttributes(rule, JsonNode{request["attributes"]}, &call);
     std::vector<Shape> shapes;
     const std::string fault = InferShapes(rule, call, &shapes);
     if (!fault.empty()) return fault;

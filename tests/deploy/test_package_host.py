@@ -7,17 +7,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from unusual import HALVES, POOL
 
 from tbe_ops import ArgumentError
-from tbe_ops.backends.sim.binaries import build
-from tbe_ops.core.binding import Layout
-from tbe_ops.core.declarations import declarations
-from tbe_ops.deploy.host_rules import load_rules, parse_rule
+from tbe_ops.core.binding import Layout, infer
+from tbe_ops.core.declarations import attributes_from_node, declarations
+from tbe_ops.deploy import sources
 from tbe_ops.deploy.sources import SHAPE_SOURCES, cpp_literal, write_sources
 from tbe_ops.emulator import emulate, load_impl
-from tbe_ops.operators.judging import logical
+from tbe_ops.operators.judging import cases_of, input_layouts
 from tbe_ops.operators.registry import operators
 
+DECLARED = declarations() | {"halves": HALVES, "pool": POOL}
 COMPILER = ["g++", "-std=c++11", "-Wall", "-Wextra", "-Werror"]
 
 
@@ -25,8 +26,10 @@ COMPILER = ["g++", "-std=c++11", "-Wall", "-Wextra", "-Werror"]
 def ask(tmp_path_factory):
     """Takes pairs of a request and CANN's text. A fault comes back as a string that starts with "fault"."""
     folder = tmp_path_factory.mktemp("host")
-    write_sources(folder, [*SHAPE_SOURCES, "json.h", "tiling.h", "onnx_attributes.h"])
-    rules = ",".join(f"{declaration.op_type}Rule()" for declaration in declarations().values())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sources, "declarations", lambda: DECLARED)
+        write_sources(folder, [*SHAPE_SOURCES, "json.h", "tiling.h", "onnx_attributes.h"])
+    rules = ",".join(f"{declaration.op_type}Rule()" for declaration in DECLARED.values())
     checks = "-fsanitize=undefined", "-fno-sanitize-recover=all", "-D_GLIBCXX_ASSERTIONS"
     source, program = Path(__file__).with_suffix(".cc"), folder / "host"
     subprocess.run([*COMPILER, *checks, f"-DALL_RULES={rules}", f"-I{folder}", source, "-o", program], check=True)
@@ -55,7 +58,7 @@ def halves(*shapes):
     ],
 )
 def test_tiling_equals_the_python(ask, soc, name, layouts, options):
-    info = build(name, layouts, options, soc).program.compile_info
+    info = operators()[name].build(layouts, options, soc).program.compile_info
     sizes, table, workspaces = (info["tiling"][key] for key in ("sizes", "table", "workspaces"))
     with emulate(soc):
         python = load_impl("idioms.program").HostTiling(sizes, table)
@@ -104,73 +107,77 @@ def test_compile_info_may_hold_anything_else_but_must_be_whole(ask):
     assert all("no usable" in answer for answer in broken)
 
 
-def test_exactly_the_tik_operators_have_host_tiling():
-    for rule in load_rules():
-        with emulate():
-            is_tik = hasattr(load_impl(rule.declaration.stem), "build_kernel")
-        assert rule.has_tiling == is_tik, rule.declaration.op_type
-
-
 def inference(name, shapes, **attributes):
-    declaration = operators()[name].declaration
-    inputs = {
-        tensor.name: shape for tensor, shape in zip(declaration.inputs, shapes, strict=False) if shape is not None
-    }
-    attributes = {each.name: each.default for each in declaration.attributes} | attributes
+    declaration = DECLARED[name]
+    inputs = {each.name: shape for each, shape in zip(declaration.inputs, shapes, strict=False) if shape is not None}
+    attributes = attributes_from_node(declaration, attributes)
     return {"job": "infer", "op_type": declaration.op_type, "inputs": inputs, "attributes": attributes}, ""
 
 
-def outputs_of(binding, x):
-    return [
-        ["same" if output.dtype == x.dtype else output.dtype, [[size] * 3 for size in output.shape]]
-        for output in binding.outputs
-    ]
+def as_layouts(declaration, layouts, answer):
+    """The C++ names a dtype or an input, and gives each size with its range."""
+    dtypes = {each.name: layout.dtype for each, layout in zip(declaration.inputs, layouts, strict=True) if layout}
+    return [(dtypes.get(dtype, dtype), tuple(value for value, _, _ in sizes)) for dtype, sizes in answer]
 
 
 @pytest.mark.parametrize("name", operators())
 def test_inference_equals_the_python_on_the_reference_cases(ask, name):
     operator = operators()[name]
-    for case in reference.load(operator.declaration.stem).cases():
-        arrays = [case.arguments.get(tensor.name) for tensor in operator.declaration.inputs]
-        layouts = [None if each is None else Layout(logical(each).dtype.name, logical(each).shape) for each in arrays]
+    for case in cases_of(operator):
+        layouts = input_layouts(operator, case.arguments)
         binding = operator.bind_call(layouts, case.arguments)
-        request = inference(name, [layout and layout.shape for layout in layouts], **binding.attributes)
-        assert ask(request) == [outputs_of(binding, layouts[0])], case.label
+        (answer,) = ask(inference(name, [layout and layout.shape for layout in layouts], **binding.attributes))
+        expected = [(output.dtype, output.shape) for output in binding.outputs]
+        assert as_layouts(operator.declaration, layouts, answer) == expected, case.label
 
 
 def seeded_call(name, rng):
     """Sizes are few, so that they often agree by chance."""
 
     def sizes(*ranks):
-        return tuple(rng.choice([1, 2, 3]) for _ in range(rng.choice(ranks)))
+        return tuple(rng.choice([1, 2, 2, 4, -1]) for _ in range(rng.choice(ranks)))
+
+    def maybe(layout):
+        return layout if rng.random() < 0.6 else None
 
     if name == "gelu_matmul":
-        options = {"transpose_w": rng.random() < 0.5, "out_dtype": "float32"}
-        return halves(sizes(0, 1, 2, 3), sizes(1, 2, 2, 2, 3), sizes(1, 1, 2))[: rng.choice([2, 3])], options
+        x, w, bias = halves(sizes(0, 1, 2, 3), sizes(1, 2, 2, 2, 3), sizes(1, 1, 2))
+        return [x, w, maybe(bias)], {"transpose_w": rng.random() < 0.5, "out_dtype": "float32"}
     if name == "rope":
         table = (*sizes(0, 1, 1, 2, 2, 3), 4)
         layouts = halves((*sizes(2, 3, 3, 3), 8), table, table if rng.random() < 0.9 else (*sizes(1, 2), 4))
-        return [*layouts, Layout("int32", sizes(1, 2, 3))][: rng.choice([3, 4])], {
-            "layout": rng.choice(["BSND", "BNSD"])
-        }
-    return halves(sizes(1, 2), sizes(1, 2)), {}
+        return [*layouts, maybe(Layout("int32", sizes(1, 2, 3)))], {"layout": rng.choice(["BSND", "BNSD"])}
+    first, second, third = halves(sizes(1, 2, 3), sizes(1, 2, 2), sizes(1))
+    if name == "halves":
+        return [first, maybe(second)], {"parts": rng.choice([1, 2, 4])}
+    if name == "pool":
+        return [first, maybe(second)], {"over": rng.choice([(0,), (-1,), (2,), (2, 0)]), "keep": rng.random() < 0.5}
+    return [first, second, maybe(third), maybe(third)], {"axes": rng.choice([(0,), (-1,)])}
 
 
-@pytest.mark.parametrize("name", ["gelu_matmul", "rope", "add_layer_norm", "add_rms_norm"])
-def test_inference_refuses_the_shapes_that_the_python_refuses(ask, name):
-    rng = random.Random(1)
+@pytest.mark.parametrize("name", ["gelu_matmul", "rope", "add_layer_norm", "halves", "pool"])
+def test_inference_gives_and_refuses_the_shapes_that_the_python_does(ask, name):
+    rng, declaration = random.Random(1), DECLARED[name]
     calls = [seeded_call(name, rng) for _ in range(2000)]
-    answers = ask(*(inference(name, [each.shape for each in layouts], **options) for layouts, options in calls))
+    answers = ask(*(inference(name, [each and each.shape for each in layouts], **given) for layouts, given in calls))
     refused = 0
-    for (layouts, options), answer in zip(calls, answers, strict=True):
+    for (layouts, given), answer in zip(calls, answers, strict=True):
         try:
-            binding = operators()[name].bind(layouts, options)
+            outputs, _ = infer(declaration, layouts, attributes_from_node(declaration, given))
         except ArgumentError:
             refused += 1
-            assert "it must be" in answer, (layouts, options)
+            assert str(answer).startswith("fault"), (layouts, given)
         else:
-            assert answer == outputs_of(binding, layouts[0]), (layouts, options)
+            assert as_layouts(declaration, layouts, answer) == [(y.dtype, y.shape) for y in outputs], (layouts, given)
     assert 100 < refused < 1900
+
+
+@pytest.mark.parametrize("name", operators())
+def test_exactly_the_kernels_with_a_flowtable_have_host_tiling(name):
+    operator = operators()[name]
+    arguments = cases_of(operator)[0].arguments
+    built = operator.build(input_layouts(operator, arguments), arguments, "Ascend910B1")
+    assert operator.declaration.has_tiling == (built.flowtable is not None)
 
 
 def test_a_short_rope_table_is_refused_with_the_sizes(ask):
@@ -188,12 +195,12 @@ def test_unknown_sizes_keep_their_ranges_and_refuse_nothing(ask):
         inference("rope", [[-1, [1, 512], 4, 64], [1, 16, 32], [-1, -1, 32]]),
         inference("add_rms_norm", ["any rank", [2, 3]]),
     ) == [
-        [["same", [[-1, 2, 8], unknown, [48] * 3]]],
-        [["same", [[4] * 3, [48] * 3]]],
-        [["same", [[4] * 3, unknown]]],
-        [["same", None]],
-        [["same", [unknown, [-1, 1, 512], [4] * 3, [64] * 3]]],
-        [["same", None]] * 2,
+        [["x", [[-1, 2, 8], unknown, [48] * 3]]],
+        [["x", [[4] * 3, [48] * 3]]],
+        [["x", [[4] * 3, unknown]]],
+        [["x", None]],
+        [["x", [unknown, [-1, 1, 512], [4] * 3, [64] * 3]]],
+        [["x", None]] * 2,
     ]
 
 
@@ -228,20 +235,3 @@ def test_strings_stay_text_in_cpp(tmp_path):
     (tmp_path / "a.cc").write_text(f'#include <cstdio>\nint main() {{ std::printf("%s", {cpp_literal(text)}); }}')
     subprocess.run([*COMPILER, "a.cc"], cwd=tmp_path, check=True)
     assert subprocess.check_output([tmp_path / "a.out"]).decode() == text
-
-
-@pytest.mark.parametrize(
-    ("entry", "words"),
-    [
-        ({"tilling": True}, "unknown key"),
-        ({"shapes": [{"of": "x"}]}, "needs 'of'"),
-        ({"shapes": [{"of": "z", "is": "N"}]}, "no tensor"),
-        ({"shapes": [{"of": "x", "like": "y"}]}, "no input"),
-        ({"shapes": [{"of": "x", "is": "N, ..."}]}, "cannot be read"),
-        ({"shapes": [{"of": "x", "is": "N", "if": "layout=SBND"}]}, "never holds"),
-        ({"dtype_attributes": {"y": "rotary_dim"}}, "no output and string"),
-    ],
-)
-def test_a_faulty_rule_is_refused(entry, words):
-    with pytest.raises(ArgumentError, match=f"host.json: FusedRope: .*{words}"):
-        parse_rule(declarations()["fused_rope"], entry)

@@ -13,10 +13,15 @@ from tensorflow.python.framework.convert_to_constants import convert_variables_t
 
 import tbe_ops
 from tbe_ops import ArgumentError
-from tbe_ops.operators.rope.reference import rope
+from tbe_ops.operators.judging import expected_outputs
+from tbe_ops.operators.registry import operators
 
 layers = keras.layers
 TOKENS = tf.TensorSpec([None, None, 16], name="x")
+
+
+def rope(x, cos, sin, **options):
+    return expected_outputs(operators()["rope"], {"x": x, "cos": cos, "sin": sin, **options})[0]
 
 
 @pytest.fixture(scope="module")

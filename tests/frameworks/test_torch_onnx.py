@@ -78,7 +78,9 @@ def test_nodes_have_the_inputs_and_every_attribute_of_op_info(export, dynamo):
     assert {node.domain for node in model.graph.node} == {""}
     assert not model.functions
     nodes = [node for node in model.graph.node if node.op_type in SCHEMAS]
-    assert all(all(node.input) for node in nodes)
+    assert [(node.op_type, at) for node in nodes for at, name in enumerate(node.input) if not name] == [
+        ("FusedLayerNorm", 1)
+    ]
     found = {
         node.op_type: (
             len(node.input),
