@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from tbe_ops import _moved
 from tbe_ops._version import __version__
+from tbe_ops.backends.sim.emulation import emulate
 from tbe_ops.backends.usage import stats
 from tbe_ops.core.errors import ArgumentError, ToolchainError
 from tbe_ops.core.formats import Tensor, to_format, to_nd
-from tbe_ops.emulator import emulate
 from tbe_ops.operators import functions as _functions
 from tbe_ops.operators.functions import *  # noqa: F403
 from tbe_ops.operators.rope.tables import rope_tables

@@ -1,59 +1,35 @@
-"""Entering the stand-in, and the state of one visit."""
+"""Entering the stand-in."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, contextmanager
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TypeVar
 
 from tbe_ops.core.chips import Chip, find_chip
 from tbe_ops.core.errors import ArgumentError
 from tbe_ops.core.locations import IMPL, import_impl
 from tbe_ops.emulator.tbe import modules
+from tbe_ops.emulator.tbe.state import Emulation, current, innermost
 
-if TYPE_CHECKING:
-    from tbe_ops.emulator.tbe.common.op_context import OpContext
-    from tbe_ops.emulator.tbe.kernel import Kernel
-    from tbe_ops.emulator.tbe.tik.program import TikProgram
+__all__ = ["Emulation", "current", "emulate", "entered", "load_impl"]
 
-
-@dataclass
-class Emulation:
-    """One `emulate` block: its chip, and the kernels built in it by kernel name."""
-
-    chip: Chip
-    kernels: dict[str, "Kernel | TikProgram"] = field(default_factory=dict)
-    _core_type: str = "AiCore"
-    _core_limit: int | None = None
-    _op_contexts: list["OpContext"] = field(default_factory=list)
-    _open_targets: int = 0
+AnyEmulation = TypeVar("AnyEmulation", bound=Emulation)
 
 
-_current: ContextVar[Emulation] = ContextVar("emulation")
+def emulate(soc: str | Chip = "Ascend910B1") -> AbstractContextManager[Emulation]:
+    """Inside the block, `import tbe` gives the stand-in for the chip `soc`. `tbe_ops.emulate` also runs kernels."""
+    return entered(Emulation, soc)
 
 
 @contextmanager
-def emulate(soc: str | Chip = "Ascend910B1") -> Iterator[Emulation]:
-    """Inside the block, `import tbe` gives the stand-in for the chip `soc`.
-
-    Blocks may nest, and each thread has its own. Afterwards `sys.modules` has whichever `tbe` it had before.
-    """
-    emulation = Emulation(soc if isinstance(soc, Chip) else find_chip(soc))
-    token = _current.set(emulation)
+def entered(kind: type[AnyEmulation], soc: str | Chip) -> Iterator[AnyEmulation]:
+    emulation = kind(soc if isinstance(soc, Chip) else find_chip(soc))
+    token = innermost.set(emulation)
     try:
         with modules.installed():
             yield emulation
     finally:
-        _current.reset(token)
-
-
-def current() -> Emulation:
-    """The innermost `emulate` block of this thread."""
-    emulation = _current.get(None)
-    if emulation is None:
-        raise RuntimeError("the stand-in for tbe works only inside `with emulate(soc):`, entered by the same thread")
-    return emulation
+        innermost.reset(token)
 
 
 def load_impl(name: str) -> ModuleType:

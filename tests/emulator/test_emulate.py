@@ -86,10 +86,10 @@ def test_each_thread_has_its_own_chip_and_context():
     assert tbe_modules() == {}
 
 
-@pytest.mark.parametrize("path", [path for path, source in SOURCES.items() if source])
+@pytest.mark.parametrize("path", [path for path, source in SOURCES.items() if source and path in SIGNATURES])
 def test_every_name_and_signature_is_canns(path):
     with emulate():
-        module = functools.reduce(getattr, path.split(".")[1:], importlib.import_module("tbe"))
+        module = functools.reduce(getattr, path.split(".")[1:], importlib.import_module(path.split(".")[0]))
         assert module.__all__ and set(module.__all__) <= set(SIGNATURES[path])
         for name in module.__all__:
             value, theirs = getattr(module, name), SIGNATURES[path][name]

@@ -67,12 +67,12 @@ def test_a_hand_written_compute_is_refused_whatever_its_tag(tbe):
         schedule(tbe, tbe.tvm.compute([4], lambda i: x[i] + 1, tag="elewise"))
 
 
-def test_auto_schedule_needs_the_target_and_a_unified_mode(tbe):
+def test_auto_schedule_needs_the_target_and_for_unknown_shapes_a_unified_mode(tbe):
     y = tbe.dsl.vabs(tbe.tvm.placeholder([4]))
     with tbe.dsl.compute(), pytest.raises(RuntimeError, match=r"target\.cce"):
         tbe.dsl.auto_schedule(y)
     with tbe.common.context.op_context.OpContext("pre-static"), pytest.raises(RuntimeError, match="classic"):
-        schedule(tbe, y)
+        schedule(tbe, tbe.dsl.vabs(tbe.tvm.placeholder([tbe.tvm.var("n")])))
 
 
 def only_statistics(dsl, x, axes):
@@ -126,15 +126,15 @@ def test_a_copy_may_be_masked(tbe, emulation):
 
     schedules, tensor_lists = schedule_norm(tbe, graph)
     tbe.dsl.build(schedules, {"name": "k", "tensor_list": tensor_lists})
-    assert [case.pattern for case in emulation.kernels["k"].cases] == ["Norm"]
+    assert [case.pattern for case in emulation.kernels["k"].variants] == ["Norm"]
 
 
 def test_a_kernel_picks_the_case_for_a_shape(tbe, emulation):
     schedules, tensor_lists = schedule_norm(tbe, centre, shape=(-1, 6, -1, -1), axes=(1,))
     tbe.dsl.build(schedules, {"name": "k", "tensor_list": tensor_lists})
     kernel = emulation.kernels["k"]
-    general, special = kernel.cases
-    assert general.layout.axis_groups == ((0,), (1,), (2, 3))
+    general, special = kernel.variants
+    assert general.axis_map.axis_groups == ((0,), (1,), (2, 3))
     assert kernel.select((2, 6, 5, 7)) is general
     assert general.tensor_shapes((2, 6, 5, 7)) == [(2, 6, 35)] * 2
     assert kernel.select((2, 6, 1, 1)) is special
@@ -147,7 +147,7 @@ def test_a_kernel_picks_the_case_for_a_shape(tbe, emulation):
     ("change", "message"),
     [
         (lambda schedules, lists: (schedules, lists[:1]), "2 schedules but 1"),
-        (lambda schedules, lists: (schedules[:1], lists[:1]), "each of the 2 cases"),
+        (lambda schedules, lists: (schedules[:1], lists[:1]), "each of the 2 variants"),
         (lambda schedules, lists: (schedules, lists[::-1]), "tensors given to auto_schedule"),
         (lambda schedules, lists: (schedules, [tensors[::-1] for tensors in lists]), "placeholders, then"),
         (lambda schedules, lists: (schedules, [tensors[1:] for tensors in lists]), "'x' is missing"),

@@ -111,7 +111,7 @@ def test_every_listed_combination_builds(stem, soc, mode):
             for item, (dtype, format) in zip(declaration.tensors, combination, strict=True)
         ]
         assert ask(stem, "check_supported", [*tensors, axes, 1e-5], soc) == (True, "")
-        for case in build(stem, [*tensors, axes, 1e-5], soc, mode).cases:
+        for case in build(stem, [*tensors, axes, 1e-5], soc, mode).variants:
             assert case.pattern == "Norm"
             assert [str(item.dtype) for item in case.tensor_list] == [dtype for dtype, _ in combination]
 
@@ -131,20 +131,20 @@ def test_an_absent_input_is_no_kernel_argument(given):
     args = arguments("fused_add_layer_norm", tensor((-1, 70)), beta=None)
     for name in given:
         args[2 + (name == "beta")] = tensor((70,))
-    (case,) = build("fused_add_layer_norm", args).cases
+    (case,) = build("fused_add_layer_norm", args).variants
     assert [str(item.op.name) for item in case.inputs] == ["x", "residual", *given]
 
 
 @each_norm
 def test_gamma_supplies_an_unknown_length(stem):
-    (case,) = build(stem, arguments(stem, tensor((-1, -1)), tensor((513,)))).cases
-    assert case.layout.storage_shape == (-1, 513)
+    (case,) = build(stem, arguments(stem, tensor((-1, -1)), tensor((513,)))).variants
+    assert case.axis_map.storage_shape == (-1, 513)
 
 
 def test_unknown_dimensions_keep_their_ranges():
     x = {**tensor((-1, 70)), "range": [(2, 64), (70, 70)]}
-    (case,) = build("fused_rms_norm", arguments("fused_rms_norm", x)).cases
-    assert case.layout.storage_range == ((2, 64), (70, 70))
+    (case,) = build("fused_rms_norm", arguments("fused_rms_norm", x)).variants
+    assert case.axis_map.storage_range == ((2, 64), (70, 70))
 
 
 def run(kernel, shape, memories):
@@ -218,8 +218,8 @@ def test_the_merged_graph_is_right_with_gamma_in_the_offered_format(format, ori_
 
 def test_axes_follow_a_tensor_that_cann_has_transposed():
     x = {**tensor((-1, 5, 7, 35), ori_format="NHWC"), "format": "NCHW", "shape": (-1, 35, 5, 7)}
-    (case,) = build("fused_rms_norm", arguments("fused_rms_norm", x, tensor((35,)))).cases
-    assert [case.layout.axis_groups[axis] for axis in case.layout.reduce_axes] == [(1,)]
+    (case,) = build("fused_rms_norm", arguments("fused_rms_norm", x, tensor((35,)))).variants
+    assert [case.axis_map.axis_groups[axis] for axis in case.axis_map.reduce_axes] == [(1,)]
 
 
 @each_norm

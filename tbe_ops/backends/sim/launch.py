@@ -27,9 +27,10 @@ def prepare(
         if built and isinstance(built.program, TikProgram):
             run_program(built, given, results)
         elif built:
-            from tbe_ops.backends.sim.graphs import run_graph  # imports TVM
+            from tbe_ops.backends.sim.arguments import match  # these import TVM
+            from tbe_ops.backends.sim.graphs import run_graph
 
-            run_graph(built.program, given, results)
+            run_graph(match(built.program, given, storage_checked=True), results)
         counters[:] += (1, binding.rows, time.perf_counter_ns() - start)
         return results
 

@@ -1,6 +1,7 @@
-"""The `tbe` modules of the stand-in, and their place in `sys.modules`."""
+"""The `tbe` and `te` modules of the stand-in, and their place in `sys.modules`."""
 
 import importlib
+import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ SOURCES: dict[str, str | None] = {
     "tbe.common.context": "common.context",
     "tbe.common.context.op_context": "common.op_context",
     "tbe.common.platform": "common.platform",
+    "tbe.common.platform.platform_info": "common.platform",
     "tbe.common.register": "common.register",
     "tbe.common.utils": None,
     "tbe.common.utils.para_check": "common.para_check",
@@ -25,9 +27,35 @@ SOURCES: dict[str, str | None] = {
     "tbe.tvm": "tvm_api",
     "tbe.tvm.expr": "expr",
     "tbe.tvm.target": "target",
+    "tbe.tvm.topi": None,
+    "tbe.tvm.topi.generic": "dsl",
+    "te": None,
+    "te.lang": None,
+    "te.lang.cce": "legacy.cce",
+    "te.platform": "legacy.platform",
+    "te.platform.cce_conf": "legacy.platform",
+    "te.platform.cce_intrin": "common.platform",
+    "te.platform.cce_params": "common.platform",
+    "te.platform.fusion_manager": "legacy.fusion_manager",
+    "te.tik": "tik.api",
+    "te.tvm": "tvm_api",
+    "te.tvm.expr": "expr",
+    "te.tvm.target": "target",
+    "te.utils": None,
+    "te.utils.para_check": "common.para_check",
+    "te.utils.shape_util": "common.shape_util",
 }
+# Where CANN's module has only some of the source's names, a pattern for those.
+_PARTS = {
+    "tbe.tvm.topi.generic": "auto_schedule",
+    "te.platform.cce_conf": "(?!scope_|BLOCK_|VECTOR_|C0_).*",
+    "te.platform.cce_intrin": "get_bit_len",
+    "te.platform.cce_params": "(scope|BLOCK|VECTOR|C0)_.*",
+    "te.utils.shape_util": "(?!variable_shape|unify_broadcast_shapes).*",
+}
+_PACKAGES = ("tbe", "te")
 # CANN has these as attributes of their parent, and an import statement does not find them.
-_ALIASES = ("tbe.tvm.expr",)
+_ALIASES = ("tbe.tvm.expr", "te.tvm.expr")
 
 
 class _StandIn(ModuleType):
@@ -43,15 +71,28 @@ class _StandIn(ModuleType):
         if name == "__all__" or not name.startswith("_"):
             source = SOURCES[self.__name__]
             module = importlib.import_module(f"{__package__}.{source}") if source else None
-            offered = module.__all__ if module else []
+            part = _PARTS.get(self.__name__, ".*")
+            offered = [each for each in module.__all__ if re.fullmatch(part, each)] if module else []
             if name == "__all__":
                 return list(offered)
             if name in offered:
                 return getattr(module, name)
-        raise AttributeError(f"module {self.__name__!r} has no attribute {name!r} in the stand-in for CANN")
+        raise AttributeError(f"the stand-in for CANN lacks {self.__name__}.{name}")
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *self.__all__]
+
+
+class _Explainer:
+    """The last import finder to be asked. It says why a module is missing."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> None:
+        # An error that named the module would be swallowed by `from tbe import ...`, and its message with it.
+        if name.partition(".")[0] in _PACKAGES:
+            raise ModuleNotFoundError(f"the stand-in for CANN lacks {name}")
+        if name == "topi":
+            raise ModuleNotFoundError("CANN 8.1 and its stand-in lack topi; use auto_schedule from tbe.dsl", name=name)
 
 
 def _make_modules() -> dict[str, ModuleType]:
@@ -71,8 +112,8 @@ _displaced: dict[str, ModuleType] = {}
 
 
 def _swap_in(modules: dict[str, ModuleType]) -> dict[str, ModuleType]:
-    """Make `modules` the whole of the `tbe` package, and return what was there."""
-    previous = {name: sys.modules.pop(name) for name in list(sys.modules) if name == "tbe" or name.startswith("tbe.")}
+    """Make `modules` the whole of `tbe` and `te`, and return what was there."""
+    previous = {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in _PACKAGES}
     sys.modules.update(modules)
     return previous
 
@@ -84,6 +125,10 @@ def installed() -> Iterator[None]:
     with _lock:
         if _users == 0:
             _displaced = _swap_in(_MODULES)
+            sys.meta_path = [
+                *sys.meta_path,
+                _Explainer,
+            ]  # a new list, because another thread may be walking the old one
         _users += 1
     try:
         yield
@@ -92,3 +137,4 @@ def installed() -> Iterator[None]:
             _users -= 1
             if _users == 0:
                 _swap_in(_displaced)
+                sys.meta_path = [finder for finder in sys.meta_path if finder is not _Explainer]

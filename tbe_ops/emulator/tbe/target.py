@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tbe_ops.emulator.emulation import current
+from tbe_ops.emulator.tbe.state import current
 
 __all__ = ["cce"]
 

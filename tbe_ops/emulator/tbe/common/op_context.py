@@ -2,13 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tbe_ops.emulator.emulation import current
-from tbe_ops.emulator.tbe.refusal import not_emulated, refusal
-
-if TYPE_CHECKING:
-    from tbe_ops.emulator.tbe.kernel import Layout
+from tbe_ops.emulator.tbe.kernel import AxisMap
+from tbe_ops.emulator.tbe.refusal import refusal
+from tbe_ops.emulator.tbe.state import current
 
 __all__ = ["OpContext", "get_context"]
 
@@ -19,7 +17,7 @@ Pattern = str | Callable[[Any], str] | None  # a name, or a function from the ou
 class ComputeScope:
     """One `with tbe.dsl.compute():` block."""
 
-    layout: "Layout | None" = None
+    axis_map: AxisMap | None = None
 
 
 @dataclass
@@ -27,8 +25,15 @@ class OperatorState:
     """What the calls of one entry function tell each other."""
 
     registered_pattern: Pattern = None
-    layouts: dict[int, "Layout"] = field(default_factory=dict)  # the cases of `classify`, by `norm_pattern`
+    classify_mode: str | None = None
+    axis_maps: dict[int, AxisMap] = field(default_factory=dict)  # of the variants, by their `variant_key`
+    tiling_variables: list[str] = field(default_factory=list)
     scope: ComputeScope | None = None
+
+
+def variant_key(classify_mode: str | None) -> str:
+    """The entry of the dicts from `classify` by which `variable_shape` knows their variant."""
+    return "norm_pattern" if classify_mode == "norm" else "_variant"
 
 
 class OpContext:
@@ -86,13 +91,15 @@ def is_unified() -> bool:
 def operator_state(call: str) -> OperatorState:
     """The state for a call that belongs to the unified scheduler."""
     context = get_context()
-    if context is None or context.get_op_mode() not in ("dynamic", "static"):
-        raise not_emulated(f'the classic scheduler; call {call} inside OpContext("dynamic") or OpContext("static")')
+    if context is None or not is_unified():
+        raise refusal(
+            f'{call} is not for the classic scheduler; call it inside OpContext("dynamic") or OpContext("static")'
+        )
     return context._operator
 
 
 def compute_scope(call: str) -> ComputeScope:
     scope = operator_state(call).scope
     if scope is None:
-        raise refusal(f"{call} needs a case begun by `with tbe.dsl.compute():`")
+        raise refusal(f"{call} needs a variant begun by `with tbe.dsl.compute():`")
     return scope

@@ -1,6 +1,7 @@
 """`tbe.common.utils.para_check`: checks of an entry function's arguments."""
 
 import functools
+import itertools
 import math
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -42,6 +43,8 @@ SHAPE_SIZE_LIMIT = 2**31 - 1
 MAX_KERNEL_NAME_LEN = 200
 
 __all__ = ["check_dtype", "check_format", "check_kernel_name", "check_op_params", "check_shape"]
+__all__ += ["check_dtype_rule", "check_input_type", "check_shape_rule", "check_shape_size", "check_tensor_shape_size"]
+__all__ += ["check_elewise_shape_range", "is_scalar"]
 __all__ += [name for name in dir() if name.isupper() and not name.startswith("_")]
 
 # The part of CANN's lists that the stand-in takes.
@@ -98,6 +101,74 @@ def check_kernel_name(kernel_name: str | None) -> None:
             f"kernel_name must be a C identifier of at most {MAX_KERNEL_NAME_LEN} characters, got {kernel_name!r}",
             _CODE,
         )
+
+
+def check_dtype_rule(dtype: str, check_list: Collection[str], param_name: str = "default") -> None:
+    check_dtype(dtype, check_list, param_name)
+
+
+def check_shape_rule(
+    shape: Sequence[int], min_dim: int | None = None, max_dim: int | None = None, max_shape_num: int | None = None
+) -> None:
+    """Here `min_dim` and `max_dim` bound the rank. As in CANN, `max_shape_num` is not applied."""
+    lowest, highest = 1 if min_dim is None else min_dim, RANK_LIMIT if max_dim is None else max_dim
+    is_shape = isinstance(shape, list | tuple) and all(type(dim) is int and dim > 0 for dim in shape)
+    if not is_shape or not lowest <= len(shape) <= highest:
+        raise refusal(f"a shape must be a list or a tuple of {lowest} to {highest} ints above 0, got {shape!r}", _CODE)
+
+
+def check_tensor_shape_size(shape: Sequence[int]) -> int:
+    if not shape:
+        raise refusal("the shape must have at least one dimension", _CODE)
+    return math.prod(shape)
+
+
+def check_shape_size(shape: Sequence[int], limit: int = SHAPE_SIZE_LIMIT + 1) -> int:
+    size = check_tensor_shape_size(shape)
+    if size >= limit:
+        raise refusal(f"the shape {shape} must have fewer than {limit} elements", _CODE)
+    return size
+
+
+def is_scalar(shape: Sequence[int]) -> bool:
+    return isinstance(shape, list | tuple) and list(shape) == [1]
+
+
+def check_elewise_shape_range(inputs: Sequence[dict[str, Any]], support_broadcast: bool = False) -> None:
+    """For unknown shapes, the ranges of neighbouring inputs must meet, unless one may be stretched."""
+    for pair in itertools.pairwise(inputs if op_mode() == "dynamic" else ()):
+        if not all(isinstance(item, dict) and {"shape", "range"} <= item.keys() for item in pair):
+            raise refusal("each input must be a dict with a shape and a range", _CODE)
+        for bounds in zip(*(reversed(item["range"]) for item in pair), strict=False):
+            lows, highs = zip(*bounds, strict=True)
+            meet = all(high is None or high >= max(lows) for high in highs)
+            if not meet and not (support_broadcast and min(lows) <= 1):
+                raise refusal(f"the ranges {pair[0]['range']} and {pair[1]['range']} do not meet", _CODE)
+
+
+def check_input_type(*type_args: Any, **type_kwargs: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Check each argument against the Python type at its position."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        types = dict(zip(function.__code__.co_varnames, type_args, strict=False))
+
+        @functools.wraps(function)
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            if len(args) > len(types):
+                raise refusal(f"{function.__name__} takes {len(types)} positional arguments, got {len(args)}", _CODE)
+            for name, value in (*zip(types, args, strict=False), *kwargs.items()):
+                if not isinstance(value, types.get(name, object)):
+                    raise refusal(f"{name} must be of type {types[name]}, got {type(value).__name__}", _CODE)
+                described = value if isinstance(value, dict) else {}
+                if not (
+                    isinstance(described.get("shape", ()), list | tuple) and isinstance(described.get("dtype", ""), str)
+                ):
+                    raise refusal(f"{name} needs a list as its shape and a string as its dtype", _CODE)
+            return function(*args, **kwargs)
+
+        return checked
+
+    return decorate
 
 
 def _is_bound_pair(pair: Any) -> bool:

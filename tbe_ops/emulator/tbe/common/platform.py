@@ -1,10 +1,11 @@
 """`tbe.common.platform`: what the current chip has."""
 
+import re
 from typing import Any
 
 from tbe_ops.core.chips import CHIPS
-from tbe_ops.emulator.emulation import current
 from tbe_ops.emulator.tbe.refusal import refusal
+from tbe_ops.emulator.tbe.state import current
 from tbe_ops.emulator.tbe.tik.support import tik_dtypes
 
 ASCEND_310 = "Ascend310"
@@ -42,6 +43,7 @@ VECTOR_INST_MAX_REPEAT_TIMES = 255
 
 __all__ = [
     "api_check_support",
+    "get_bit_len",
     "get_block_size",
     "get_soc_spec",
     "intrinsic_check_support",
@@ -96,6 +98,14 @@ def get_soc_spec(key: str) -> Any:
 def get_block_size() -> int:
     """Bytes in one block of the unified buffer."""
     return VECTOR_INST_BLOCK_WIDTH // VECTOR_INST_BLOCK_NUM
+
+
+def get_bit_len(dtype: str) -> int:
+    """The number in a dtype's name."""
+    digits = re.search(r"\d+$", dtype)
+    if digits is None:
+        raise refusal(f"the name of the dtype {dtype!r} does not end in its number of bits")
+    return int(digits[0])
 
 
 def _check_strings(intrinsic: object, dtype: object) -> None:

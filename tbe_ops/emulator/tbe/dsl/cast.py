@@ -1,13 +1,13 @@
 """DSL calls that change the dtype."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 
 from tbe_ops.emulator.apache_tvm import te, tirx
-from tbe_ops.emulator.emulation import current
 from tbe_ops.emulator.tbe.dsl.operands import require_tensor
 from tbe_ops.emulator.tbe.expr import Node
 from tbe_ops.emulator.tbe.graph import CAST, Tensor, make_node
 from tbe_ops.emulator.tbe.refusal import BAD_DTYPE, not_emulated, refusal
+from tbe_ops.emulator.tbe.state import current
 
 _SHORT_NAMES = {
     "float16": "f16",
@@ -30,7 +30,7 @@ def _conversion(source: str, target: str) -> str:
     return f"{_SHORT_NAMES[source]}2{_SHORT_NAMES[target]}"
 
 
-def converts_directly(source: str, target: str) -> bool:
+def _is_direct(source: str, target: str) -> bool:
     name = _conversion(source, target)
     # The DSL builds the first two from other instructions; a "z" marks the truncating form.
     return name in ("s322s64", "s642s32") or not current().chip.intrinsics["vconv"].isdisjoint((name, f"{name}z"))
@@ -49,22 +49,21 @@ def cast_to(data: Tensor, dtype: str, f1628IntegerFlag: bool = True) -> Tensor:
         return data
     if dtype == "bool":
         raise not_emulated("cast_to bool, which keeps the whole byte on a chip; use vcmp")
-    if converts_directly(data.dtype, dtype):
+    if _is_direct(data.dtype, dtype):
         return Tensor(_cast(x, dtype))
     for step in ("float32", "float16"):
-        if step not in (data.dtype, dtype) and converts_directly(data.dtype, step) and converts_directly(step, dtype):
+        if step not in (data.dtype, dtype) and _is_direct(data.dtype, step) and _is_direct(step, dtype):
             return Tensor(_cast(_cast(x, step), dtype))
     raise refusal(f"{current().chip.name} cannot convert {data.dtype} to {dtype}", BAD_DTYPE)
 
 
-def cast_for(instruction: str, tensor: Tensor) -> Tensor:
-    """CANN's silent conversion to a dtype that an instruction takes: float32 if it can, else float16."""
-    dtypes = current().chip.intrinsics.get(instruction, ())
-    if tensor.dtype in dtypes:
-        return tensor
-    return cast_to(
-        tensor, "float32" if "float32" in dtypes and converts_directly(tensor.dtype, "float32") else "float16"
-    )
+def convert_silently(tensors: Sequence[Tensor], dtypes: Collection[str]) -> list[Tensor]:
+    """How the classic scheduler's calls bring operands to one of `dtypes`: to float32 if they can, else to float16."""
+    given = {tensor.dtype for tensor in tensors}
+    if len(given) == 1 and given <= set(dtypes):
+        return list(tensors)
+    widens = "float32" in dtypes and all(_is_direct(dtype, "float32") for dtype in given - {"float32"})
+    return [cast_to(tensor, "float32" if widens else "float16") for tensor in tensors]
 
 
 def _round(call: str, to_whole: Callable[[Node], Node], operand: Tensor, dtype: str) -> Tensor:

@@ -1,242 +1,189 @@
-"""`tbe.dsl.classify` for norms: merge neighbouring axes of one role, and list the cases to compile."""
+"""`tbe.dsl.classify`: merge neighbouring axes that play one role, and list the variants to compile.
 
+For fixed shapes the answer is CANN's. For unknown ones CANN lists more variants, among which its tiling picks the
+fastest; here the first serves every shape.
+"""
+
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from tbe_ops.emulator.tbe.common.op_context import operator_state
-from tbe_ops.emulator.tbe.kernel import Layout
+from tbe_ops.emulator.tbe.common.op_context import operator_state, variant_key
+from tbe_ops.emulator.tbe.dsl.norm_classifier import axis_set, classify_norm
+from tbe_ops.emulator.tbe.kernel import AxisMap, Bounds, Shape
 from tbe_ops.emulator.tbe.refusal import not_emulated, refusal
 
-Bounds = tuple[int, int | None]
+Descriptor = Mapping[str, Any]
+Variants = list[tuple[AxisMap, list[Any]]]
 
-_FULL = 0  # the shape class of the inputs that need no broadcast
-_MAX_CLASSES = 4
-_BOUND_LIMIT = 2**31 - 1
-_PARAMETERS = (
-    "input_shape_type",
-    "same_input_shape_group",
-    "compile_broadcast_axes",
-    "disable_fuse_axes",
-    "disable_optimization",
-)
-_DEFAULTS = {
-    "reduce_axes_type": "assigned",
-    "ignore_fractal_format": True,
-    "runtime_broadcast_axes": {},
-    "broadcast_axes_type": {},
-}
+_ONE = (1, 1)
 
 
 @dataclass(frozen=True)
-class _Axis:
-    """An axis of a case."""
+class _Inputs:
+    """The range of each storage axis of each input, at one rank, and of the full shape."""
 
-    storage_axes: tuple[int, ...]
-    length: int  # -1 if unknown
-    bounds: Bounds
-    reduced: bool
-    stretched: bool  # whether the smaller inputs are broadcast along it
+    ranges: tuple[tuple[Bounds, ...], ...]
+    full: tuple[Bounds, ...]
+
+    @property
+    def is_fixed(self) -> bool:
+        return all(low == high for ranges in self.ranges for low, high in ranges)
+
+    def stretched(self, axis: int) -> tuple[bool, ...]:
+        return tuple(ranges[axis] == _ONE != self.full[axis] for ranges in self.ranges)
+
+    def groups(self, reduced: Sequence[int] = (), keep_ones: bool = False) -> list[Shape]:
+        axes = [axis for axis, bounds in enumerate(self.full) if keep_ones or bounds != _ONE]
+        return [tuple(run) for _, run in groupby(axes, lambda axis: (axis in reduced, self.stretched(axis)))]
+
+    def axis_map(self, groups: Sequence[Shape], **fields: Any) -> AxisMap:
+        return AxisMap(tuple(low if low == high else -1 for low, high in self.full), self.full, tuple(groups), **fields)
+
+    def describe(self, index: int, groups: Sequence[Shape], **entries: Any) -> dict[str, Any]:
+        own = [_ONE if self.stretched(axis)[index] else bounds for axis, bounds in enumerate(self.full)]
+        ranges = [_product([own[axis] for axis in group]) for group in groups]
+        return {"shape": [low if low == high else -1 for low, high in ranges], "range": ranges, **entries}
+
+
+def _product(ranges: Sequence[Bounds]) -> Bounds:
+    highs = [high for _, high in ranges if high is not None]
+    return math.prod(low for low, _ in ranges), math.prod(highs) if len(highs) == len(ranges) else None
+
+
+def _read(inputs: Sequence[Descriptor], *, unknown_may_stretch: bool = False) -> _Inputs:
+    if not inputs or not all(isinstance(item, Mapping) and "shape" in item for item in inputs):
+        raise refusal("classify takes a dict with a shape for each input")
+    shapes = [list(item["shape"]) for item in inputs]
+    if any(-2 in shape or 0 in shape for shape in shapes):
+        raise not_emulated("classify for an unknown rank or an empty tensor")
+    rank = max(1, *map(len, shapes))
+    ranges = []
+    for shape, item in zip(shapes, inputs, strict=True):
+        declared = item.get("range") if -1 in shape else [_ONE] * len(shape)
+        if declared is None or len(declared) != len(shape):
+            raise refusal(f"classify: the shape {shape} needs a range for each dimension, got {declared}")
+        own = [
+            (max(low, 1), high) if dim == -1 else (dim, dim) for dim, (low, high) in zip(shape, declared, strict=True)
+        ]
+        ranges.append((_ONE,) * (rank - len(shape)) + tuple(own))
+    full = []
+    for column in zip(*ranges, strict=True):
+        lengths = [bounds for bounds in column if bounds != _ONE] or [_ONE]
+        binding = [bounds for bounds in lengths if bounds[0] > 1 or not unknown_may_stretch]
+        highs = [high for _, high in binding or lengths if high is not None]
+        low = max(low for low, _ in lengths)
+        high = min(highs, default=None) if binding else max(highs) if len(highs) == len(lengths) else None
+        if high is not None and high < low:
+            raise refusal(f"classify: the shapes {shapes} do not broadcast to one")
+        full.append((low, high))
+    return _Inputs(tuple(ranges), tuple(full))
+
+
+def _elewise(ins: Sequence[Any], params: Mapping[str, Any]) -> Variants:
+    inputs = _read(ins)
+    if any(len({inputs.stretched(group[0])[i] for group in inputs.groups()}) > 1 for i in range(len(ins))):
+        raise refusal("classify in mode 'elewise' takes inputs of one shape; use mode 'broadcast'")
+    return _side_by_side(inputs, params)
+
+
+def _side_by_side(inputs: _Inputs, params: Mapping[str, Any], **fields: Any) -> Variants:
+    axes = range(len(inputs.full))
+    groups = [(axis,) for axis in axes] if params.get("disable_optimization") else inputs.groups() or [()]
+    mode = "const" if inputs.is_fixed else "all_fuse" if len(groups) == 1 else "special"
+    described = [inputs.describe(index, groups, mode=mode) for index in range(len(inputs.ranges))]
+    return [(inputs.axis_map(groups, **fields), described)]
+
+
+def _broadcast(ins: Sequence[Any], params: Mapping[str, Any]) -> Variants:
+    inputs = _read(ins, unknown_may_stretch=True)
+    variants = _side_by_side(inputs, params, input_ranges=() if inputs.is_fixed else inputs.ranges)
+    # The variants in which one input's unknown lengths are 1 never run. They refuse a compute that omits `broadcast`.
+    for index, own in enumerate(inputs.ranges):
+        others = inputs.ranges[:index] + inputs.ranges[index + 1 :]
+        shrunk = tuple(
+            _ONE if bounds[0] == 1 and any(other[axis] != _ONE for other in others) else bounds
+            for axis, bounds in enumerate(own)
+        )
+        if shrunk != own:
+            variants += _side_by_side(_Inputs((*others[:index], shrunk, *others[index:]), inputs.full), params)
+    return variants
+
+
+def _reduce(ins: Sequence[Any], params: Mapping[str, Any]) -> Variants:
+    if not isinstance(params.get("keepdims"), bool):
+        raise refusal("classify in mode 'reduce' needs extra_params with keepdims, True or False")
+    roles = [item.get("rel_pos_to_reduce", "before") if isinstance(item, Mapping) else None for item in ins]
+    if roles.count("axis") != 1 or None in roles:
+        raise refusal("classify in mode 'reduce' takes dicts, of which one has rel_pos_to_reduce='axis'")
+    position = roles.index("axis")
+    if "after" in roles or ins[position].get("value") is None:
+        raise not_emulated("classify in mode 'reduce' with an input of reduced shape, or axes that come at run time")
+    inputs = _read([*ins[:position], *ins[position + 1 :]])
+    if any(any(inputs.stretched(axis)) for axis in range(len(inputs.full))):
+        raise refusal("classify in mode 'reduce' takes inputs of one shape")
+    reduced = sorted(axis_set(ins[position]["value"], len(inputs.full), "the reduce axes"))
+    groups = inputs.groups(reduced)
+    axes = [index for index, group in enumerate(groups) if group[0] in reduced]
+    if not axes:
+        groups, axes = [(), *(groups or [()])], [0]
+    elif axes[0] == 0:  # CANN's variants begin with an axis that is kept
+        groups, axes = [(), *groups], [axis + 1 for axis in axes]
+    mode = "const" if inputs.is_fixed else "special"
+    described = [inputs.describe(i, groups, mode=mode, rel_pos_to_reduce="before") for i in range(len(ins) - 1)]
+    if not inputs.is_fixed:  # CANN forgets the lengths that it knew
+        shape = [1 if axis == 0 and axes == [0] else -1 for axis in range(len(groups))]
+        for item in described:
+            item.update(shape=list(shape), range=[_ONE if dim == 1 else (1, None) for dim in shape])
+    described.insert(position, {"shape": [len(axes)], "value": axes, "rel_pos_to_reduce": "axis"})
+    return [(inputs.axis_map(groups, reduce_axes=tuple(axes), reduced_storage_axes=tuple(reduced)), described)]
+
+
+def _tuple_reduce(ins: Sequence[Any], params: Mapping[str, Any]) -> Variants:
+    inputs = _read(ins[:-1])
+    rank = len(inputs.full)
+    reduced = sorted(axis_set(ins[-1], rank, "the reduce axes"))
+    for index in range(len(inputs.ranges)):
+        declared = axis_set(params.get("compile_broadcast_axis", {}).get(index, ()), rank, "compile_broadcast_axis")
+        if declared != {axis for axis in range(rank) if inputs.stretched(axis)[index]}:
+            raise refusal(f"classify: compile_broadcast_axis must list the axes along which input {index} is stretched")
+    groups = inputs.groups(reduced, keep_ones=True)
+    axes = [index for index, group in enumerate(groups) if group[0] in reduced]
+    described = [
+        inputs.describe(index, groups, **{key: item[key] for key in ("dtype", "format") if key in item})
+        for index, item in enumerate(ins[:-1])
+    ]
+    return [(inputs.axis_map(groups, reduce_axes=tuple(axes), reduced_storage_axes=tuple(reduced)), [*described, axes])]
+
+
+# For each mode, its classifier and the extra parameters that it takes.
+_MODES = {
+    "elewise": (_elewise, ("disable_optimization",)),
+    "broadcast": (_broadcast, ("disable_optimization",)),
+    "reduce": (_reduce, ("keepdims",)),
+    "tuple_reduce": (_tuple_reduce, ("compile_broadcast_axis",)),
+}
 
 
 def classify(ins: Sequence[Any], mode: str, extra_params: dict[str, Any] | None = None) -> list[list[Any]]:
-    """Each case is a new dict per input, then the reduce axes. `ins` has the same form."""
+    """Each variant has the form of `ins`, with merged shapes and renumbered axes."""
     state = operator_state("classify")
-    if mode != "norm":
-        raise not_emulated(f"classify in mode {mode!r}, only in 'norm'")
-    params = _check_parameters(extra_params)
-    if len(ins) < 2 or not all(isinstance(item, Mapping) for item in ins[:-1]):
-        raise refusal("classify takes a dict for each input, then the reduce axes")
-    *inputs, reduce_axes = ins
-    classes = _shape_classes(len(inputs), params)
-    storage = _storage_axes(inputs, classes, reduce_axes, params)
-    kept_apart = _axis_set(params.get("disable_fuse_axes", ()), len(storage), "disable_fuse_axes", negative=False)
-
-    if params.get("disable_optimization"):
-        variants = [storage]
-    elif kept_apart:
-        variants = [_merge(storage, kept_apart)]
-    else:
-        variants = _with_unit_last_axis(_merge(storage, kept_apart))
-
-    cases = []
-    state.layouts = {}
-    for axes in variants:
-        pattern = _norm_pattern(axes, has_broadcast=any(classes))
-        if pattern not in state.layouts:
-            reduced = [i for i, axis in enumerate(axes) if axis.reduced]
-            cases.append([*(_describe(axes, kind, pattern) for kind in classes), reduced])
-            state.layouts[pattern] = Layout(
-                storage_shape=tuple(axis.length for axis in storage),
-                storage_range=tuple(axis.bounds for axis in storage),
-                axis_groups=tuple(axis.storage_axes for axis in axes),
-                reduce_axes=tuple(reduced),
-            )
-    if kept_apart:
-        # CANN answers in the caller's dict: the same axes, renumbered, once for each case.
-        params["disable_fuse_axes"] = [
-            [i for i, axis in enumerate(axes) if kept_apart.intersection(axis.storage_axes)] for axes in variants
-        ]
-    return cases
-
-
-def _check_parameters(params: dict[str, Any] | None) -> dict[str, Any]:
-    if params is None:
-        return {}
-    if not isinstance(params, dict):
-        raise refusal(f"classify: extra_params must be a dict or None, got {type(params).__name__}")
-    for key, value in params.items():
-        if key not in _PARAMETERS and (key not in _DEFAULTS or value != _DEFAULTS[key]):
-            raise not_emulated(f"classify with {key}={value!r}")
-    return params
-
-
-def _axis_set(axes: Any, rank: int, name: str, negative: bool = True) -> set[int]:
-    lowest = -rank if negative else 0
-    if not isinstance(axes, list | tuple) or not all(isinstance(a, int) and lowest <= a < rank for a in axes):
-        raise refusal(f"classify: {name} must be a list of ints from {lowest} to {rank - 1}, got {axes!r}")
-    return {axis % rank for axis in axes}
-
-
-def _shape_classes(count: int, params: Mapping[str, Any]) -> list[int]:
-    """A number for each input, equal for inputs of one shape: groups first, then lone broadcast inputs."""
-    types = params.get("input_shape_type", [_FULL] * count)
-    if not isinstance(types, list | tuple) or len(types) != count or not set(types) <= {0, 1}:
-        raise refusal(f"classify: input_shape_type needs a 0 or a 1 for each of {count} inputs, got {types!r}")
-    if _FULL not in types:
-        raise not_emulated("a norm with no input of the full shape")
-    declared = params.get("same_input_shape_group", [[]])
-    if not isinstance(declared, list | tuple) or not declared:
-        raise refusal(f"classify: same_input_shape_group must be a list of lists, got {declared!r}")
-    groups = [_axis_set(group, count, "each same_input_shape_group", negative=False) for group in declared]
-    groups = [group for group in groups if group and all(types[i] for i in group)]
-    grouped = [i for group in groups for i in group]
-    if len(set(grouped)) != len(grouped):
-        raise refusal(f"classify: the groups of same_input_shape_group overlap: {declared!r}")
-    groups += [{i} for i in range(count) if types[i] and i not in grouped]
-    if len(groups) >= _MAX_CLASSES:
-        raise refusal(f"classify: a norm takes at most {_MAX_CLASSES} classes of shape; use same_input_shape_group")
-    numbers = {i: number for number, group in enumerate(groups, 1) for i in group}
-    return [numbers.get(i, _FULL) for i in range(count)]
-
-
-def _common_bounds(inputs: Sequence[Mapping[str, Any]], rank: int) -> list[Bounds]:
-    """The least and greatest length of each axis of inputs that share a shape."""
-    columns: list[list[Bounds]] = [[] for _ in range(rank)]
-    for item in inputs:
-        shape = [1] * (rank - len(item["shape"])) + list(item["shape"])
-        ranges = item.get("range") or [(1, None)] * len(item["shape"])
-        if len(ranges) != len(item["shape"]) or (-1 in shape and len(ranges) < rank and not item.get("range")):
-            raise refusal(
-                f"classify: the shape {item['shape']} needs a range for each dimension, got {item.get('range')}"
-            )
-        for column, dim, bounds in zip(columns, shape, [(1, 1)] * (rank - len(ranges)) + list(ranges), strict=True):
-            column.append(bounds if dim == -1 else (dim, dim))
-    common: list[Bounds] = []
-    for column in columns:
-        low = max(bounds[0] for bounds in column)
-        high = min((bounds[1] for bounds in column if bounds[1] is not None), default=None)
-        if high is not None and high < low:
-            raise refusal(f"classify: inputs of one class differ in shape: {[item['shape'] for item in inputs]}")
-        common.append((low, None if high is None or (high != low and high > _BOUND_LIMIT) else high))
-    return common
-
-
-def _storage_axes(
-    inputs: Sequence[Mapping[str, Any]], classes: Sequence[int], reduce_axes: Any, params: Mapping[str, Any]
-) -> list[_Axis]:
-    if any(-2 in item["shape"] for item in inputs):
-        raise not_emulated("classify for an unknown rank")
-    rank = max(len(item["shape"]) for item in inputs)
-    reduced = _axis_set(reduce_axes, rank, "the reduce axes")
-    if not reduced:
-        raise refusal("classify: a norm needs at least one reduce axis")
-    declared = params.get("compile_broadcast_axes", {})
-    if not isinstance(declared, dict):
-        raise refusal(f"classify: compile_broadcast_axes must map input indices to axes, got {declared!r}")
-
-    members = {kind: [i for i, other in enumerate(classes) if other == kind] for kind in classes}
-    full = _common_bounds([inputs[i] for i in members.pop(_FULL)], rank)
-    stretched = {}
-    for kind, indices in members.items():
-        own = _common_bounds([inputs[i] for i in indices], rank)
-        named = [_axis_set(declared.get(i, ()), rank, "compile_broadcast_axes") for i in indices]
-        # The declared axes count only if the shape leaves some doubt about which lengths are 1.
-        if all(bounds == (1, 1) or bounds[0] > 1 or bounds[0] == bounds[1] for bounds in own):
-            stretched[kind] = {axis for axis in range(rank) if own[axis] == (1, 1)}
-        else:
-            stretched[kind] = set().union(*named)
-        for axis, ((low, high), (full_low, full_high)) in enumerate(zip(own, full, strict=True)):
-            if axis not in stretched[kind] and low == high and full_low == full_high != low:
-                raise refusal(
-                    f"classify: input {indices[0]} has length {low} on axis {axis}, but the full shape has {full_low}"
-                )
-    shared = set().union(*stretched.values())
-    if any(axes != shared for axes in stretched.values()):
-        raise not_emulated("a norm whose inputs are broadcast along different axes")
+    state.classify_mode = mode
+    if mode == "norm":
+        return classify_norm(ins, extra_params)
+    if mode not in _MODES:
+        raise not_emulated(f"classify in mode {mode!r}, only in {', '.join(_MODES)} and norm")
+    if not isinstance(ins, list | tuple) or not isinstance(extra_params, dict | None):
+        raise refusal("classify takes a list of inputs, and a dict or None as extra_params")
+    classifier, parameters = _MODES[mode]
+    for key, value in (extra_params or {}).items():
+        if key not in parameters and (key, value) != ("ignore_fractal_format", True):
+            raise not_emulated(f"classify in mode {mode!r} with {key}={value!r}")
+    variants = classifier(ins, extra_params or {})
+    state.axis_maps = {key: axis_map for key, (axis_map, _) in enumerate(variants)}
     return [
-        _Axis(
-            storage_axes=(axis,),
-            length=low if low == high else -1,
-            bounds=(low, high),
-            reduced=axis in reduced,
-            stretched=axis in shared,
-        )
-        for axis, (low, high) in enumerate(full)
+        [item | {variant_key(mode): key} if isinstance(item, dict) else item for item in items]
+        for key, (_, items) in enumerate(variants)
     ]
-
-
-def _merge(storage: Sequence[_Axis], kept_apart: set[int]) -> list[_Axis]:
-    def role(axis: _Axis) -> object:
-        return axis.storage_axes if kept_apart.intersection(axis.storage_axes) else (axis.reduced, axis.stretched)
-
-    merged = []
-    for _, run in groupby(storage, role):
-        axis, *rest = run
-        for other in rest:
-            (low, high), (other_low, other_high) = axis.bounds, other.bounds
-            axis = replace(
-                axis,
-                storage_axes=axis.storage_axes + other.storage_axes,
-                length=-1 if -1 in (axis.length, other.length) else axis.length * other.length,
-                bounds=(
-                    min(low * other_low, _BOUND_LIMIT),
-                    None if high is None or other_high is None else min(high * other_high, _BOUND_LIMIT),
-                ),
-            )
-        merged.append(axis)
-    return merged
-
-
-def _with_unit_last_axis(axes: list[_Axis]) -> list[list[_Axis]]:
-    """A last axis that may have length 1 gets a case without it, and only that case if it must."""
-    *rest, last = axes
-    if not rest or last.length > 1 or last.bounds[0] > 1:
-        return [axes]
-    if not any(axis.reduced for axis in rest):
-        stretched = any(axis.stretched for axis in axes)
-        rest.insert(0, _Axis((), 1, (1, 1), reduced=True, stretched=stretched))
-    return [rest] if last.length == 1 else [axes, rest]
-
-
-def _norm_pattern(axes: Sequence[_Axis], has_broadcast: bool) -> int:
-    """The key by which CANN's tiling finds a case."""
-
-    def key(marked: Sequence[bool]) -> int:
-        return sum((2 if mark else 1) << position for position, mark in enumerate(reversed(marked)))
-
-    broadcast_key = key([axis.stretched for axis in axes]) if has_broadcast else 0
-    return 1000 * key([axis.reduced for axis in axes]) + broadcast_key
-
-
-def _describe(axes: Sequence[_Axis], kind: int, pattern: int) -> dict[str, Any]:
-    stretched = [i for i, axis in enumerate(axes) if axis.stretched and kind != _FULL]
-    return {
-        "shape": [1 if i in stretched else axis.length for i, axis in enumerate(axes)],
-        "range": [(1, 1) if i in stretched else axis.bounds for i, axis in enumerate(axes)],
-        "mode": "common" if kind == _FULL else "broadcast_axis_known",
-        "input_type": kind,
-        "broadcast_axis": None if kind == _FULL else stretched,
-        "norm_pattern": pattern,
-    }

@@ -6,12 +6,12 @@ Bodies are built from node constructors, because TVM's operators would fold `x *
 from collections.abc import Callable
 
 from tbe_ops.emulator.apache_tvm import tirx
-from tbe_ops.emulator.emulation import current
 from tbe_ops.emulator.tbe.dsl.cast import cast_to, floor
 from tbe_ops.emulator.tbe.dsl.operands import first_operand, matching_operand, require_tensor, scalar_operand
 from tbe_ops.emulator.tbe.expr import ConstExpr, Node, PrimExpr, constant, dtype_of, unwrap, wrap
 from tbe_ops.emulator.tbe.graph import ELEWISE, SET_VALUE, Tensor, make_node, to_te
 from tbe_ops.emulator.tbe.refusal import not_emulated, refusal
+from tbe_ops.emulator.tbe.state import current
 
 Scalar = PrimExpr | float
 

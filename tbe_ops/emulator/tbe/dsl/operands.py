@@ -1,10 +1,10 @@
 """Checks of a DSL call's operands. Each returns the operand as Apache TVM's object."""
 
 from tbe_ops.emulator.apache_tvm import te, tirx
-from tbe_ops.emulator.emulation import current
 from tbe_ops.emulator.tbe.expr import Node, PrimExpr, is_scalar, unwrap
 from tbe_ops.emulator.tbe.graph import Tensor, describe_shape, same_shape, to_te
 from tbe_ops.emulator.tbe.refusal import UNSUPPORTED, not_emulated, refusal
+from tbe_ops.emulator.tbe.state import current
 
 _SIMPLE_SCALARS = (
     tirx.IntImm,

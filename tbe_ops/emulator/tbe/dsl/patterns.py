@@ -1,4 +1,4 @@
-"""The graphs that CANN's unified scheduler takes.
+"""The graphs that CANN's schedulers take.
 
 CANN trusts a declared pattern and fails later, or miscompiles. Here the pattern's rules are always checked.
 """
@@ -6,7 +6,7 @@ CANN trusts a declared pattern and fails later, or miscompiles. Here the pattern
 from collections import Counter
 from collections.abc import Sequence
 
-from tbe_ops.emulator.apache_tvm import te
+from tbe_ops.emulator.apache_tvm import te, tirx
 from tbe_ops.emulator.tbe.graph import (
     BROADCAST,
     CAST,
@@ -23,6 +23,7 @@ from tbe_ops.emulator.tbe.graph import (
 from tbe_ops.emulator.tbe.refusal import UNSUPPORTED, not_emulated, refusal
 
 NORM = "Norm"
+TUPLE_REDUCE = "TupleReduce"
 
 # The least and the greatest number of nodes of each kind, beside placeholders, element-wise calls and casts.
 _ANY = float("inf")
@@ -30,16 +31,43 @@ _PATTERNS: dict[str, dict[str, tuple[int, float]]] = {
     "ElemWise": {},
     "Broadcast": {BROADCAST: (1, _ANY)},
     "CommReduce": {REDUCE: (1, 1)},
+    TUPLE_REDUCE: {REDUCE: (2, 2), BROADCAST: (0, _ANY)},
     NORM: {REDUCE: (1, _ANY), BROADCAST: (0, _ANY), SET_VALUE: (0, _ANY)},
 }
 
 
-def match_pattern(outputs: Sequence[te.Tensor], declared: str | None) -> str:
-    """The pattern of the graph, which must be the declared one if there is one."""
+def _dsl_tensors(outputs: Sequence[te.Tensor]) -> list[te.Tensor]:
     tensors = walk(outputs)
     for tensor in tensors:
         if kind_of(tensor) == HAND_WRITTEN:
             raise refusal(f"auto_schedule has no schedule for the hand-written compute {tensor.op.name!r}", UNSUPPORTED)
+    return tensors
+
+
+def _is_one_tuple_sum(tensors: Sequence[te.Tensor]) -> bool:
+    """Whether the reductions are the two halves of one `tuple_sum`, with no broadcast after them."""
+    reductions = [tensor for tensor in tensors if kind_of(tensor) == REDUCE]
+    before_broadcasts = walk(tensor for tensor in tensors if kind_of(tensor) == BROADCAST)
+    axes = {tensor.op.reduce_axis[0].var for tensor in reductions}
+    return len(axes) == 1 and REDUCE not in map(kind_of, before_broadcasts)
+
+
+def match_classic_pattern(outputs: Sequence[te.Tensor]) -> str:
+    """The classic scheduler has a general schedule for any graph of DSL calls on fixed shapes."""
+    for tensor in _dsl_tensors(outputs):
+        if not all(isinstance(dim, tirx.IntImm) and dim.value > 0 for dim in tensor.shape):
+            shape = describe_shape(tensor.shape)
+            raise refusal(
+                f'the classic scheduler takes only fixed lengths above 0, got {shape}; use OpContext("dynamic")'
+            )
+        if kind_of(tensor) == SET_VALUE:
+            raise refusal("the classic scheduler has no schedule for set_value", UNSUPPORTED)
+    return "Classic"
+
+
+def match_pattern(outputs: Sequence[te.Tensor], declared: str | None) -> str:
+    """The pattern of the graph, which must be the declared one if there is one."""
+    tensors = _dsl_tensors(outputs)
     if declared is not None and declared not in _PATTERNS:
         raise not_emulated(f"the pattern {declared!r}")
 
@@ -47,6 +75,8 @@ def match_pattern(outputs: Sequence[te.Tensor], declared: str | None) -> str:
     candidates = [declared] if declared else list(_PATTERNS)
     for pattern in candidates:
         limits = _PATTERNS[pattern]
+        if pattern == TUPLE_REDUCE and not _is_one_tuple_sum(tensors):
+            continue
         if counts.keys() <= limits.keys() and all(low <= counts[kind] <= high for kind, (low, high) in limits.items()):
             if pattern == NORM:
                 _check_norm(outputs, tensors)

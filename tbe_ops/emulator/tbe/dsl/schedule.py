@@ -1,43 +1,51 @@
 """From a graph to a kernel: `compute`, `auto_schedule` and `build`."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from tbe_ops.emulator.apache_tvm import te
-from tbe_ops.emulator.emulation import current
 from tbe_ops.emulator.tbe import tvm_api
-from tbe_ops.emulator.tbe.common.op_context import ComputeScope, compute_scope, operator_state
+from tbe_ops.emulator.tbe.common.op_context import (
+    ComputeScope,
+    OperatorState,
+    compute_scope,
+    is_unified,
+    operator_state,
+)
 from tbe_ops.emulator.tbe.common.para_check import check_kernel_name
 from tbe_ops.emulator.tbe.dsl.operands import require_tensor
-from tbe_ops.emulator.tbe.dsl.patterns import NORM, match_pattern
+from tbe_ops.emulator.tbe.dsl.patterns import NORM, match_classic_pattern, match_pattern
 from tbe_ops.emulator.tbe.expr import PrimExpr
 from tbe_ops.emulator.tbe.graph import PLACEHOLDER, Tensor, kind_of, walk
-from tbe_ops.emulator.tbe.kernel import Case, Kernel, Layout
+from tbe_ops.emulator.tbe.kernel import AxisMap, DslKernel, Variant
 from tbe_ops.emulator.tbe.refusal import not_emulated, refusal
+from tbe_ops.emulator.tbe.state import current
 
 
 class Schedule:
     """Opaque to operator code, which only hands it to `build`."""
 
-    def __init__(self, pattern: str, outputs: Sequence[te.Tensor], layout: Layout | None) -> None:
+    def __init__(self, pattern: str, outputs: Sequence[te.Tensor], axis_map: AxisMap | None) -> None:
         self._pattern = pattern
         self._outputs = outputs
-        self._layout = layout
+        self._axis_map = axis_map
 
 
 @contextmanager
 def compute(_operator: None = None) -> Iterator[None]:
-    """Begin one case. Its `auto_schedule` may follow the block, as long as it comes before the next."""
+    """Begin one variant. Its `auto_schedule` may follow the block, as long as it comes before the next."""
     operator_state("compute").scope = ComputeScope()
     yield
 
 
 def var(name: str, bound: Any = None, dtype: str = "int32", addition: Any = None) -> PrimExpr:
     """A run-time value that the operator's own tiling code must supply."""
-    operator_state("var")
+    state = operator_state("var")
     if name.startswith("_"):
         raise refusal(f"the name of a variable may not start with _, got {name!r}")
+    state.tiling_variables.append(name)
     return tvm_api.var(name, dtype)
 
 
@@ -47,7 +55,6 @@ def var_attr(name: str, bound: Any = None, dtype: str = "int32", addition: Any =
 
 
 def auto_schedule(outs: Tensor | Sequence[Tensor], option: Any = None) -> Schedule:
-    state, scope = operator_state("auto_schedule"), compute_scope("auto_schedule")
     if not current()._open_targets:
         raise refusal("auto_schedule must be called inside `with tvm.target.cce():`")
     if option is not None:
@@ -55,16 +62,19 @@ def auto_schedule(outs: Tensor | Sequence[Tensor], option: Any = None) -> Schedu
     outputs = [require_tensor("auto_schedule", out) for out in (outs if isinstance(outs, list | tuple) else [outs])]
     if not outputs or len(set(outputs)) != len(outputs) or PLACEHOLDER in map(kind_of, outputs):
         raise refusal("auto_schedule takes one or more distinct computed tensors; copy one with vadds(x, 0)")
+    if not is_unified():
+        return Schedule(match_classic_pattern(outputs), outputs, None)
+    state, scope = operator_state("auto_schedule"), compute_scope("auto_schedule")
     declared = state.registered_pattern(outs) if callable(state.registered_pattern) else state.registered_pattern
-    pattern = match_pattern(outputs, declared or (NORM if state.layouts else None))
-    if pattern == NORM and scope.layout is None:
+    pattern = match_pattern(outputs, declared or (NORM if state.classify_mode == "norm" else None))
+    if pattern == NORM and scope.axis_map is None:
         raise refusal("a Norm graph needs classify, then variable_shape inside `with tbe.dsl.compute():`")
-    return Schedule(pattern, outputs, scope.layout)
+    return Schedule(pattern, outputs, scope.axis_map)
 
 
 def build(sch: Schedule | Sequence[Schedule], config_map: Mapping[str, Any] | None = None) -> None:
     """Record the kernel in the emulation, under its name."""
-    state = operator_state("build")
+    state = operator_state("build") if is_unified() else OperatorState()
     schedules = list(sch) if isinstance(sch, list | tuple) else [sch]
     if not schedules or not all(isinstance(schedule, Schedule) for schedule in schedules):
         raise refusal("build takes the results of auto_schedule")
@@ -76,13 +86,13 @@ def build(sch: Schedule | Sequence[Schedule], config_map: Mapping[str, Any] | No
         tensor_lists = [tensor_lists]
     if len(tensor_lists) != len(schedules):
         raise refusal(f"build got {len(schedules)} schedules but {len(tensor_lists)} tensor lists")
-    cases = tuple(map(_make_case, schedules, tensor_lists))
-    if not set(state.layouts.values()) <= {case.layout for case in cases}:
-        raise refusal(f"build needs a schedule for each of the {len(state.layouts)} cases of classify")
-    current().kernels[name] = Kernel(name, cases)
+    variants = tuple(map(_make_variant, schedules, tensor_lists))
+    if Counter(state.axis_maps.values()) - Counter(variant.axis_map for variant in variants):
+        raise refusal(f"build needs a schedule for each of the {len(state.axis_maps)} variants of classify")
+    current().kernels[name] = DslKernel(name, variants, tuple(dict.fromkeys(state.tiling_variables)))
 
 
-def _make_case(schedule: Any, tensor_list: Sequence[Tensor]) -> Case:
+def _make_variant(schedule: Any, tensor_list: Sequence[Tensor]) -> Variant:
     tensors = [require_tensor("build's tensor_list", tensor) for tensor in tensor_list]
     inputs = [tensor for tensor in tensors if kind_of(tensor) == PLACEHOLDER]
     outputs = tensors[len(inputs) :]
@@ -91,4 +101,4 @@ def _make_case(schedule: Any, tensor_list: Sequence[Tensor]) -> Case:
     for tensor in walk(outputs):
         if kind_of(tensor) == PLACEHOLDER and tensor not in set(inputs):
             raise refusal(f"the placeholder {tensor.op.name!r} is missing from the tensor_list")
-    return Case(schedule._pattern, tuple(inputs), tuple(outputs), schedule._layout)
+    return Variant(schedule._pattern, tuple(inputs), tuple(outputs), schedule._axis_map)

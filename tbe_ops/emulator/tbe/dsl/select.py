@@ -5,12 +5,13 @@ from typing import Any
 
 from tbe_ops.emulator.apache_tvm import te, tirx
 from tbe_ops.emulator.tbe.common.op_context import is_unified
-from tbe_ops.emulator.tbe.dsl.cast import cast_for, cast_to
+from tbe_ops.emulator.tbe.dsl.cast import cast_to, convert_silently
 from tbe_ops.emulator.tbe.dsl.elementwise import Scalar
 from tbe_ops.emulator.tbe.dsl.operands import BitMask, first_operand, matching_operand, require_tensor, scalar_operand
 from tbe_ops.emulator.tbe.expr import Node, PrimExpr
 from tbe_ops.emulator.tbe.graph import ELEWISE, Tensor, describe_shape, make_node, same_shape, to_te
 from tbe_ops.emulator.tbe.refusal import not_emulated, refusal
+from tbe_ops.emulator.tbe.state import current
 
 Operand = Tensor | Scalar
 Reader = Callable[..., Node]
@@ -34,7 +35,9 @@ def _readers(call: str, instruction: str, model: Tensor, *operands: Any) -> list
 
     def converted(tensor: Tensor) -> te.Tensor:
         matching_operand(call, tensor, require_tensor(call, model))
-        return first_operand(call, tensor if is_unified() else cast_for(instruction, tensor))
+        if not is_unified():
+            (tensor,) = convert_silently([tensor], current().chip.intrinsics.get(instruction, ()))
+        return first_operand(call, tensor)
 
     dtype = str(converted(model).dtype)
     return [converted(x) if isinstance(x, Tensor) else _constant_reader(call, x, dtype) for x in operands]

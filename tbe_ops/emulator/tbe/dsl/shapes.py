@@ -67,9 +67,18 @@ def _axes(x: te.Tensor, axis: Axis) -> list[int]:
     return axis_check(len(x.shape), list(axis) if isinstance(axis, list | tuple) else [axis])  # type: ignore[list-item]
 
 
+def _loops(x: te.Tensor, axis: Axis) -> dict[int, Node]:
+    return {a: te.reduce_axis((as_index(0).astype(x.shape[a].ty), x.shape[a]), f"k{a}") for a in _axes(x, axis)}
+
+
 def _reduce(call: str, reducer: Callable[..., Node], operand: Tensor, axis: Axis, keepdims: bool) -> Tensor:
-    x = first_operand(call, operand, BAD_DTYPE)
-    loops = {a: te.reduce_axis((as_index(0).astype(x.shape[a].ty), x.shape[a]), f"k{a}") for a in _axes(x, axis)}
+    return _reduce_over(call, reducer, operand, _loops(first_operand(call, operand, BAD_DTYPE), axis), keepdims)
+
+
+def _reduce_over(
+    call: str, reducer: Callable[..., Node], operand: Tensor, loops: dict[int, Node], keepdims: bool
+) -> Tensor:
+    x = to_te(operand)
     if not loops:
         return vmuls(operand, 1)
     result_axes = [a for a in range(len(x.shape)) if keepdims or a not in loops]
@@ -103,8 +112,10 @@ def tuple_sum(input_tensors: Sequence[Tensor], axis: Axis, keepdims: bool = Fals
     """The sums of two tensors of one shape. CANN would drop a third without a word."""
     if not isinstance(input_tensors, list | tuple) or len(input_tensors) != 2:
         raise refusal("tuple_sum takes a list of two tensors")
-    matching_operand("tuple_sum", input_tensors[1], first_operand("tuple_sum", input_tensors[0]))
-    return [_reduce("tuple_sum", te.sum, tensor, axis, keepdims) for tensor in input_tensors]
+    first = first_operand("tuple_sum", input_tensors[0])
+    matching_operand("tuple_sum", input_tensors[1], first)
+    loops = _loops(first, axis)  # shared, which is how `auto_schedule` knows the pair
+    return [_reduce_over("tuple_sum", te.sum, tensor, loops, keepdims) for tensor in input_tensors]
 
 
 def reduce_mean(raw_tensor: Tensor, axis: Axis, keepdims: bool = False) -> Tensor:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tbe_ops.emulator.emulation import current
 from tbe_ops.emulator.tbe.common.op_context import get_context
+from tbe_ops.emulator.tbe.state import current
 from tbe_ops.emulator.tbe.tik.cube import CubeCalls
 from tbe_ops.emulator.tbe.tik.expression import InputScalar
 from tbe_ops.emulator.tbe.tik.layout import lay_out

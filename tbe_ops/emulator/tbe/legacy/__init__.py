@@ -1,0 +1,1 @@
+"""`te`, the older name of `tbe`, which most published operators use."""
