@@ -30,6 +30,8 @@ def build(row):
                 return [argument(item) for item in value]
             if isinstance(value, dict) and "tensor" in value:
                 return tensors[value["tensor"]][value["offset"] :]
+            if isinstance(value, dict) and "scalar" in value:
+                return kernel.Scalar(value["scalar"], init_value=1)
             return value
 
         with kernel.new_stmt_scope():

@@ -29,11 +29,34 @@ class ShadowedMemory:
         self.defined[address : address + data.size] = True
 
 
+class LiveOperand(NamedTuple):
+    """One operand of a running instruction."""
+
+    memory: ShadowedMemory
+    address: int
+    pattern: Pattern
+    dtype: np.dtype
+    name: str
+
+    @property
+    def data(self) -> np.ndarray:
+        return select(self.memory.data, self.address, self.pattern)
+
+    @property
+    def defined(self) -> np.ndarray:
+        return select(self.memory.defined, self.address, self.pattern)
+
+
 class _Write(NamedTuple):
     address: int
     pattern: Pattern
     location: Location
     core: int
+
+
+def _join(users: np.ndarray, core: int) -> None:
+    if (users != core).any():
+        users[...] = np.where((users == _NOBODY) | (users == core), core, _SEVERAL)
 
 
 class GlobalMemory(ShadowedMemory):
@@ -42,12 +65,13 @@ class GlobalMemory(ShadowedMemory):
     def __init__(self, buffer: Buffer, size: int, *, writable: bool) -> None:
         super().__init__(round_up(size, BLOCK))
         self.buffer, self.size, self.writable = buffer, size, writable
-        # The core that wrote and that read each byte since the last barrier
-        self._writers, self._readers = np.full((2, self.data.size if writable else 0), _NOBODY, np.int32)
+        # The core that wrote, that read and that atomically added to each byte since the last barrier
+        self._writers, self._readers, self._adders = np.full((3, self.data.size if writable else 0), _NOBODY, np.int32)
+        self._has_adders = False
         self._undefined_writes: list[_Write] = []
 
     def synchronise(self) -> None:
-        self._writers[:] = self._readers[:] = _NOBODY
+        self._writers[:] = self._readers[:] = self._adders[:] = _NOBODY
 
     def _check_alone(self, users: np.ndarray, core: int, action: str, earlier: str) -> None:
         others = (users != _NOBODY) & (users != core)
@@ -59,18 +83,24 @@ class GlobalMemory(ShadowedMemory):
     def note_read(self, core: int, address: int, pattern: Pattern) -> None:
         if self.writable:
             self._check_alone(select(self._writers, address, pattern), core, "this reads", "wrote")
-            readers = select(self._readers, address, pattern)
-            if (readers != core).any():
-                readers[...] = np.where((readers == _NOBODY) | (readers == core), core, _SEVERAL)
+            if self._has_adders:
+                self._check_alone(select(self._adders, address, pattern), core, "this reads", "added to")
+            _join(select(self._readers, address, pattern), core)
 
-    def note_write(self, core: int, address: int, pattern: Pattern, location: Location) -> None:
+    def note_write(self, core: int, address: int, pattern: Pattern, location: Location, *, atomic: bool) -> None:
         """Call it once the bytes are written."""
         if not self.writable:
             raise Trap("argument", f"the kernel writes to its input {self.buffer.name}")
         writers = select(self._writers, address, pattern)
         self._check_alone(writers, core, "this writes", "wrote")
         self._check_alone(select(self._readers, address, pattern), core, "this writes", "read")
-        writers[...] = core
+        if atomic:
+            self._has_adders = True
+            _join(select(self._adders, address, pattern), core)
+        else:
+            if self._has_adders:
+                self._check_alone(select(self._adders, address, pattern), core, "this writes", "added to")
+            writers[...] = core
         if not self.buffer.is_workspace and not select(self.defined, address, pattern).all():
             self._undefined_writes.append(_Write(address, pattern, location, core))
 
@@ -82,7 +112,10 @@ class GlobalMemory(ShadowedMemory):
             return
         for write in reversed(self._undefined_writes):
             if select(undefined, write.address, write.pattern).any():
-                trap = Trap("uninitialised", f"undefined bytes reach the output {self.buffer.name}", write.location)
+                cause = f"undefined bytes reach the output {self.buffer.name}"
+                if self._has_adders and not self.buffer.zeroed:
+                    cause += "; only is_atomic_add=True clears it before an atomic addition"
+                trap = Trap("uninitialised", cause, write.location)
                 trap.core = write.core
                 raise trap
         cause = f"{undefined.sum()} bytes of {self.buffer.name} are never written, from byte {undefined.argmax()}"

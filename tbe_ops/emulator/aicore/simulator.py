@@ -7,12 +7,12 @@ import numpy as np
 
 from tbe_ops.core.errors import ArgumentError
 from tbe_ops.emulator.aicore.arguments import bind
-from tbe_ops.emulator.aicore.memory import GlobalMemory, ShadowedMemory
+from tbe_ops.emulator.aicore.memory import GlobalMemory, LiveOperand, ShadowedMemory
 from tbe_ops.emulator.aicore.stream import CoreState, Instruction, issue
-from tbe_ops.emulator.aicore.units import UNITS, LiveOperand
+from tbe_ops.emulator.aicore.units import UNITS, add_atomically
 from tbe_ops.emulator.tbe.tik import checks
 from tbe_ops.emulator.tbe.tik.arithmetic import DTYPES, UNDEFINED
-from tbe_ops.emulator.tbe.tik.program import BLOCK, Buffer, Call, TikProgram, round_up
+from tbe_ops.emulator.tbe.tik.program import BLOCK, CMPMASK, Buffer, Call, TikProgram, round_up
 from tbe_ops.emulator.tbe.tik.trap import Trap
 
 
@@ -23,6 +23,8 @@ class _AiCore(CoreState):
         super().__init__(index)
         self.tensors = tensors
         self.on_chip = {scope: ShadowedMemory(size) for scope, size in program.usage.items()}
+        self.on_chip[CMPMASK.scope], self.bases[CMPMASK] = ShadowedMemory(BLOCK), 0
+        self.atomic_dtype: str | None = None
         self.instructions: Iterator[Instruction] = issue(program, self, scalars)
 
     def allocate(self, buffer: Buffer, address: int) -> int:
@@ -50,6 +52,9 @@ class _AiCore(CoreState):
     def _execute(self, instruction: Instruction) -> None:
         form, addresses, value = instruction
         call, places = form.call, []
+        if call.name == "set_atomic_add":
+            self.atomic_dtype = call.options["dtype"]
+            return
         if form.patterns[0].end == 0:  # no repeats, rows or columns
             return
         for operand, address, pattern in zip(call.operands, addresses, form.patterns, strict=True):
@@ -69,10 +74,17 @@ class _AiCore(CoreState):
                 memory.note_read(self.index, address, pattern)
             places.append(LiveOperand(memory, address, pattern, DTYPES[operand.dtype], buffer.name))
         checks.check_overlap(form, addresses)
-        UNITS[call.name](form, places, value)
         target = places[0]
-        if call.operands[0].writes and isinstance(target.memory, GlobalMemory):
-            target.memory.note_write(self.index, target.address, target.pattern, call.location)
+        if not (call.operands[0].writes and isinstance(target.memory, GlobalMemory)):
+            UNITS[call.name](form, places, value)
+            return
+        atomic = self.atomic_dtype is not None and call.pipe != "S"
+        if atomic:
+            checks.check_atomic(call, self.atomic_dtype)
+            add_atomically(form, places, value)
+        else:
+            UNITS[call.name](form, places, value)
+        target.memory.note_write(self.index, target.address, target.pattern, call.location, atomic=atomic)
 
 
 def _check_barrier(program: TikProgram, barrier: Call, waiting: int, blocks: int) -> None:
@@ -113,6 +125,7 @@ def simulate(
 
     `inputs` are arrays of their real sizes, or numbers for InputScalars; None is an optional input that is absent.
     Each of `outputs` is an array to fill, which is left alone after a trap, or the bytes of a new flat one.
+    An array that is also one of `inputs` is updated in place: the kernel gets the same address twice.
     """
     if len(outputs) != len(program.outputs):
         raise ArgumentError(f"kernel {program.name} has {len(program.outputs)} outputs, got {len(outputs)}")
@@ -130,6 +143,10 @@ def simulate(
             raise ArgumentError(f"kernel {program.name} gives {buffer.name} as {buffer.dtype}, not {result.dtype}")
         results.append(result)
         tensors[buffer] = GlobalMemory(buffer, result.nbytes, writable=True)
+        for argument, array in zip(program.inputs, inputs, strict=True):
+            if array is output and isinstance(argument, Buffer):
+                tensors[argument] = tensors[buffer]
+                tensors[buffer].store(given[argument])
     tensors |= {buffer: GlobalMemory(buffer, buffer.size, writable=True) for buffer in program.workspaces}
     for buffer in program.outputs + program.workspaces:
         if buffer.zeroed:

@@ -137,7 +137,9 @@ class _Translation:
 
     def _call(self, call: Call, depth: int) -> None:
         addresses = [
-            operand.offset if operand.buffer.scope == "GM" else f"base_{id(operand.buffer)} + {operand.offset}"
+            operand.offset
+            if operand.buffer.scope in ("GM", "CMPMASK")
+            else f"base_{id(operand.buffer)} + {operand.offset}"
             for operand in call.operands
         ]
         form = f"{self._constant(_ResolvedCalls(call))}[({''.join(f'{code}, ' for code in call.fields.values())})]"

@@ -25,6 +25,7 @@ MMAD_START_CYCLES = 2  # 8057 of 8192 operations a cycle over 128 fractal produc
 
 VECTOR_START_CYCLES = 14  # [M]
 VECTOR_RESULT_CYCLES = 18  # until a dependent instruction may start [M]
+SLOW_RESULT_CYCLES = {"vcadd": 32, "vsqrt": 25, "vcgadd": 24, "vcmp": 22, "vcmax": 21, "vcmin": 21}  # [M]
 # Cycles a repeat in (16-bit, 32-bit) [K]; vcadd's 32-bit figure, vmax, vmin and vaxpy are [M]'s. Others take 1.
 REPEAT_CYCLES = {
     **dict.fromkeys(("vadd", "vsub", "vmul", "vmax", "vmin", "vaxpy"), (2, 2)),
@@ -32,6 +33,10 @@ REPEAT_CYCLES = {
     "vdiv": (8, 4),
     "vcadd": (7, 7),
     "vcgadd": (7, 1),
+    **dict.fromkeys(("vsel", "vcmp"), (2, 2)),  # [M]
+    **dict.fromkeys(("vcmax", "vcmin"), (7, 7)),  # [M]'s vcmax
+    **dict.fromkeys(("vmla", "vand"), (2, 2)),  # assumed: as other instructions with two sources
+    "vcpadd": (7, 1),  # assumed: as vcgadd
     "vnchwconv": (2, 2),  # assumed: its 512 bytes at 256 a cycle
 }
 

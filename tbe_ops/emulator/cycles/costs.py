@@ -9,6 +9,7 @@ from tbe_ops.core.chips import Chip
 from tbe_ops.emulator.aicore.stream import ResolvedCall
 from tbe_ops.emulator.cycles import constants
 from tbe_ops.emulator.cycles.constants import PACKET_BYTES
+from tbe_ops.emulator.tbe.tik import footprints
 from tbe_ops.emulator.tbe.tik.program import Pattern
 
 FRACTAL = 16
@@ -22,6 +23,8 @@ class Cost(NamedTuple):
     size: int = 0  # bytes copied
     gm_operand: int | None = None
     gm_path: constants.CopyPath | None = None
+    latency: float = 0  # after its end, until the result can be used
+    holds_issue: bool = False  # the Scalar unit, which issues everything, waits for it
 
 
 def is_cube_side(form: ResolvedCall) -> bool:
@@ -34,14 +37,12 @@ def cost(form: ResolvedCall, chip: Chip) -> Cost:
     if chip.cube_vector_split:
         pipe = f"{'cube' if is_cube_side(form) else 'vector'} {pipe}"
     if call.pipe == "S":
-        return Cost(pipe, 1)
+        return Cost(pipe, 1, holds_issue=True)
     if call.pipe == "M":
         products = math.prod(math.ceil(fields[f"matrix_{axis}"] / FRACTAL) for axis in "mkn")
         return Cost(pipe, constants.MMAD_START_CYCLES + products)
     if call.pipe == "V" and "repeat_times" in fields:
-        is_wide = any(operand.dtype.endswith("32") for operand in call.operands)
-        per_repeat = constants.REPEAT_CYCLES.get(call.name, (1, 1))[is_wide]
-        return Cost(pipe, constants.VECTOR_START_CYCLES + per_repeat * fields["repeat_times"])
+        return _vector_cost(form, pipe)
 
     target, source = (operand.buffer.scope for operand in call.operands[:2])
     path = constants.paths(chip)["ND" if call.name == "data_move_multi_nd2nz" else source, target]
@@ -50,7 +51,28 @@ def cost(form: ResolvedCall, chip: Chip) -> Cost:
         gm_operand = int(source == "GM")
         return Cost(pipe, 0, route, form.patterns[gm_operand].size, gm_operand, path)
     size = max(pattern.size for pattern in form.patterns[:2])
-    return Cost(pipe, path.start + size / path.rate, route, size)
+    return Cost(
+        pipe, path.start + size / path.rate, route, size, latency=constants.VECTOR_RESULT_CYCLES * (call.pipe == "V")
+    )
+
+
+def _vector_cost(form: ResolvedCall, pipe: str) -> Cost:
+    call, repeats = form.call, form.fields["repeat_times"]
+    name, passes = call.name.replace("vec_reduce_", "vc"), [repeats]
+    if name != call.name:  # CANN folds the results of one pass in the next, until one is left
+        _, width = footprints.fold_shape(name, size := footprints.element_sizes(call)[0])
+        if call.options["in_register"]:
+            whole, rest = divmod(repeats, footprints.MAX_REPEATS)
+            passes = [footprints.MAX_REPEATS] * whole + [rest] * bool(rest) + [1] * (repeats > footprints.MAX_REPEATS)
+        while not call.options["in_register"] and passes[-1] > 1:
+            passes.append(math.ceil(passes[-1] * width * size / footprints.REPEAT))
+    is_wide = any(operand.dtype.endswith("32") for operand in call.operands)
+    per_repeat = constants.REPEAT_CYCLES.get(name, (1, 1))[is_wide]
+    latency = constants.SLOW_RESULT_CYCLES.get(name, constants.VECTOR_RESULT_CYCLES)
+    cycles = len(passes) * (constants.VECTOR_START_CYCLES + latency) - latency + per_repeat * sum(passes)
+    # Except for a lone vcadd, CANN's expansion of vec_reduce_add passes a sum through the Scalar unit.
+    waits = call.name == "vec_reduce_add" and (call.options["in_register"] or repeats > 1)
+    return Cost(pipe, cycles, latency=latency, holds_issue=waits)
 
 
 class Packets(NamedTuple):

@@ -165,11 +165,11 @@ class _Core:
                 end = start + cycles
             else:
                 cycles, end = self._transfer(form, one, addresses[one.gm_operand], start)
-            done = end + constants.VECTOR_RESULT_CYCLES if form.call.pipe == "V" else end
+            done = end + one.latency
             for use in uses:
                 use.done = max(use.done, done)
-            if form.call.pipe == "S":  # the scalar unit issues everything else
-                issued = end
+            if one.holds_issue:
+                issued = done
             free[pipe], latest = end, max(latest, end)
             self.busy[pipe] += cycles
             if one.route:

@@ -79,6 +79,33 @@ def _ratio(a: float, b: float) -> float:
         return float(np.float64(a) / b)
 
 
+def _root(value: Any) -> Any:
+    if value < 0:
+        raise Trap("arithmetic", f"the square root of {value} is not defined")
+    return math.isqrt(value) if isinstance(value, int) else math.sqrt(value)
+
+
+def _truncated(value: float) -> int:
+    if not math.isfinite(value):
+        raise Trap("overflow", f"{value} is no integer")
+    return int(value)
+
+
+_ROUNDINGS: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(("", "r"), np.rint),
+    "f": np.floor,
+    "c": np.ceil,
+    "z": np.trunc,
+    "a": lambda values: np.trunc(values + np.copysign(0.5, values)),
+}
+
+
+def to_integers(values: Any, rounding: str, dtype: str) -> np.ndarray:
+    """A conversion instruction: it saturates, and NaN gives 0. `rounding` is the mode's letter."""
+    rounded = _ROUNDINGS[rounding](np.nan_to_num(np.asarray(values, np.float64)))
+    return np.clip(rounded, *RANGES[dtype]).astype(dtype)
+
+
 NAMES: dict[str, Any] = {
     **{dtype: _integer(dtype) for dtype in INTEGERS},
     **{dtype: _float(dtype) for dtype in FLOATS},
@@ -90,5 +117,7 @@ NAMES: dict[str, Any] = {
     "ratio": _spreading(_ratio),
     "least": _spreading(min),
     "greatest": _spreading(max),
-    "truncate": _spreading(int),
+    "root": _spreading(_root),
+    "truncate": _spreading(_truncated),
+    "rounded": _spreading(lambda value, rounding: int(to_integers(value, rounding, "int32"))),
 }

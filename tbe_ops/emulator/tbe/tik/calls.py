@@ -7,14 +7,14 @@ from tbe_ops.emulator.tbe.tik import checks
 from tbe_ops.emulator.tbe.tik.expression import Expr, Variable, code_of, integer_code
 from tbe_ops.emulator.tbe.tik.footprints import Patterns
 from tbe_ops.emulator.tbe.tik.program import BLOCK, Call, CallOperand, Code, Fields, Pipe, round_up
-from tbe_ops.emulator.tbe.tik.recorder import Recorder, here, require
+from tbe_ops.emulator.tbe.tik.recorder import PartlyOffered, Recorder, here, require
 from tbe_ops.emulator.tbe.tik.tensor import Tensor
 
 U8, U12, U16 = 255, 4095, 65535  # the largest value of a field of that many bits
 Arguments = Mapping[str, tuple[Any, int, int]]  # name -> value, lowest, highest
 
 
-class Instructions:
+class Instructions(PartlyOffered):
     _recorder: Recorder
 
     def _scopes(self, call: str, *tensors: Any) -> tuple[str, ...]:
@@ -55,6 +55,8 @@ class Instructions:
             checks.check_alignment(call, operand, offset or 0)
         if len(constants) == len(fields) and not self._recorder.scope.dead:
             _check_constant_call(call, constants, offsets)
+        if operands[0].writes and operands[0].buffer.scope == "GM":
+            checks.check_atomic(call, self._recorder.atomic_dtype)
         self._recorder.emit(call)
 
 

@@ -26,6 +26,13 @@ def check_bounds(call: Call, operand: CallOperand, offset: int, pattern: Pattern
         raise Trap("overrun", f"{action} of {operand.buffer.name}, which has {size}", call.location)
 
 
+def check_atomic(call: Call, dtype: str | None) -> None:
+    """For a move to GM, while atomic addition is set to `dtype`."""
+    if dtype not in (None, call.operands[0].dtype):
+        cause = f"atomic addition is set to {dtype}, but {call.name} writes {call.operands[0].dtype}"
+        raise Trap("argument", cause, call.location)
+
+
 def accumulates(form: ResolvedCall, distance: int, index: int) -> bool:
     """Whether every repeat takes the last one's result as its second source, which the hardware forwards."""
     fields = form.fields
@@ -43,11 +50,25 @@ def check_overlap(form: ResolvedCall, offsets: Sequence[int]) -> None:
         if any(operand.buffer is target for operand in call.operands[footprints.SIDE :]):
             _check_transposition(form, tuple(offset - offsets[0] for offset in offsets))
         return
+    if call.name.startswith("vec_reduce"):
+        _check_work_tensor(form, offsets)
+        return
     for index in range(1, len(offsets)):
         if call.operands[index].buffer is target:
             distance, written, read = offsets[index] - offsets[0], form.patterns[0], form.patterns[index]
             if distance + read.start < written.end and written.start < distance + read.end:
                 _check_source(form, index, distance)
+
+
+def _check_work_tensor(form: ResolvedCall, offsets: Sequence[int]) -> None:
+    """The work tensor may replace the start of a source that moves on, and may hold an extreme, but not a sum."""
+    call, work = form.call, form.call.operands[2].buffer
+    allowed = call.name != "vec_reduce_add", offsets[1] == offsets[2] and form.fields["src_rep_stride"] > 0
+    for index, role in enumerate(("dst", "src")):
+        start = max(offsets[each] + form.patterns[each].start for each in (index, 2))
+        end = min(offsets[each] + form.patterns[each].end for each in (index, 2))
+        if call.operands[index].buffer is work and start < end and not allowed[index]:
+            raise Trap("overlap", f"{call.name}'s work_tensor overlaps its {role}", call.location)
 
 
 def _blocks(pattern: Pattern) -> np.ndarray:
@@ -66,7 +87,8 @@ def _check_source(form: ResolvedCall, index: int, distance: int) -> None:
     if accumulates(form, distance, index):
         written, read = written[:1], read[:1]
     sizes = footprints.element_sizes(call)
-    if sizes[0] < sizes[index] or call.options["roles"][0] == "sums":
+    role = call.options["roles"][0]
+    if role == "results" or (role == "dst" and sizes[0] < sizes[index]):
         # A result that is shorter than its source may replace the start of it.
         keep = written[:, 0] != read[:, 0]
         _check_repeats(call, written, read, within=keep)

@@ -11,6 +11,7 @@ from tbe_ops.emulator.tbe.tik.calls import U16, Instructions
 from tbe_ops.emulator.tbe.tik.expression import Expr, Integer, code_of, integer_code, truth
 from tbe_ops.emulator.tbe.tik.program import Allocate, Arm, Branch, Buffer, Loop
 from tbe_ops.emulator.tbe.tik.recorder import CoreAxis, here, not_emulated, only_defaults, require
+from tbe_ops.emulator.tbe.tik.support import CORES_WITHOUT_EMULATED_CUBE, ROUNDING_LETTERS, short_dtype
 
 MAX_THREADS = 4
 PIPE_MTE2 = 5
@@ -58,6 +59,8 @@ class ControlCalls(Instructions):
             recorder.gm_buffers.append(buffer)
             return tensor.Tensor(recorder, buffer, scope, recorder.scopes[0])
         require(not (is_workspace or is_atomic_add), "only a GM tensor can be a workspace or atomic")
+        if buffer.scope != "UB" and recorder.chip.core in CORES_WITHOUT_EMULATED_CUBE:
+            raise not_emulated(f"the Cube of {recorder.chip.name}, or its {buffer.scope}")
         recorder.emit(Allocate(buffer))
         return tensor.Tensor(recorder, buffer, scope, recorder.scope)
 
@@ -80,11 +83,28 @@ class ControlCalls(Instructions):
     def scalar_max(self, dst: expression.Scalar, src0: Any, src1: Any) -> None:
         self._scalar_call("scalar_max", "greatest", dst, src0, src1)
 
+    def scalar_abs(self, dst: expression.Scalar, src: Any) -> None:
+        self._scalar_call("scalar_abs", "abs", dst, src)
+
+    def scalar_sqrt(self, dst: expression.Scalar, src: Any) -> None:
+        self._scalar_call("scalar_sqrt", "root", dst, src)
+
+    def scalar_conv(self, round_mode: str, dst: expression.Scalar, src: expression.Scalar) -> None:
+        name = "scalar_conv"
+        require(isinstance(dst, expression.Scalar) and isinstance(src, expression.Scalar), f"{name} takes two Scalars")
+        if round_mode not in ROUNDING_LETTERS:
+            raise not_emulated(f"the rounding mode {round_mode!r}")
+        letter = ROUNDING_LETTERS[round_mode]
+        self._recorder.check_support(name, f"{short_dtype(src.dtype)}2{short_dtype(dst.dtype)}{letter}")
+        code = code_of(self._recorder, src, src.dtype)
+        dst._assign(f"rounded({code}, {letter!r})" if letter else f"{dst.dtype}({code})")
+
     def _scalar_call(self, name: str, function: str, dst: expression.Scalar, *sources: Any) -> None:
         require(isinstance(dst, expression.Scalar), f"{name}'s dst must be a Scalar")
         self._recorder.check_support(name, dst.dtype)
         require(not any(isinstance(source, expression.InputScalar) for source in sources), f"{name} takes Scalars")
-        dst._assign(f"{function}({', '.join(self._scalar_operand(name, source, dst.dtype) for source in sources)})")
+        codes = ", ".join(self._scalar_operand(name, source, dst.dtype) for source in sources)
+        dst._assign(f"{dst.dtype}({function}({codes}))")
 
     @contextmanager
     def for_range(

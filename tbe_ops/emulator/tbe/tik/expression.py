@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 from tbe_ops.emulator.tbe.tik.arithmetic import DTYPES, FLOATS, INTEGERS, NAMES, RANGES
 from tbe_ops.emulator.tbe.tik.program import Assign, Code
-from tbe_ops.emulator.tbe.tik.recorder import Recorder, Scope, here, not_emulated, only_defaults, require
+from tbe_ops.emulator.tbe.tik.recorder import PartlyOffered, Recorder, Scope, here, not_emulated, only_defaults, require
 from tbe_ops.emulator.tbe.tik.trap import Trap
 
 
@@ -52,7 +52,7 @@ def _comparison(symbol: str) -> Callable[..., Any]:
     return compare
 
 
-class Expr:
+class Expr(PartlyOffered):
     def __init__(self, code: Code, dtype: str, scopes: frozenset[Scope]) -> None:
         self._code, self.dtype, self._scopes = code, dtype, scopes
 

@@ -3,13 +3,15 @@
 import numpy as np
 
 from tbe_ops.emulator.tbe.tik.arithmetic import DTYPES
-from tbe_ops.emulator.tbe.tik.program import BLOCK, Call, Fields, Pattern, round_up
+from tbe_ops.emulator.tbe.tik.program import BLOCK, CMPMASK, Call, Fields, Pattern, round_up
 from tbe_ops.emulator.tbe.tik.trap import Trap
 
 SIDE = 16  # rows of a fractal
 TILE = SIDE * SIDE  # elements of an L0C fractal
 FRACTAL = SIDE * BLOCK  # bytes of an L0A or L0B fractal
-REPEAT = 8 * BLOCK  # bytes that a vector instruction takes at a time
+BLOCKS_PER_REPEAT = 8
+MAX_REPEATS = 255
+REPEAT = BLOCKS_PER_REPEAT * BLOCK  # bytes that a vector instruction takes at a time
 
 Patterns = tuple[Pattern, ...]
 
@@ -108,12 +110,41 @@ def active_lanes(call: Call, fields: Fields) -> np.ndarray:
     return np.array([lane for lane in range(bits.bit_length()) if bits >> lane & 1])
 
 
+def fold_shape(name: str, size: int) -> tuple[int, int]:
+    """How many lanes of `size` bytes a reduction folds together, and how many elements it writes for them."""
+    if name == "vcpadd":
+        return 2, 1
+    if name.startswith("vcg"):
+        return BLOCK // size, 1
+    return REPEAT // size, 2 if name in ("vcmax", "vcmin") else 1
+
+
+def _work_length(call: Call, repeats: int) -> int:
+    if call.options["in_register"]:
+        return -(-repeats // MAX_REPEATS)
+    return repeats if call.name == "vec_reduce_add" else 2 * repeats
+
+
 def _lane_layout(call: Call, fields: Fields, index: int) -> tuple[np.ndarray, int]:
-    """The offset of each active lane within a repeat of one operand, and the distance between repeats."""
-    role, size = call.options["roles"][index], element_sizes(call)[index]
-    if role == "sums":
-        return np.zeros(1, int), fields["dst_rep_stride"] * size
-    blocks, within = np.divmod(active_lanes(call, fields) * size, BLOCK)
+    """The offset of each element that a repeat touches in one operand, and the distance between repeats."""
+    role, sizes, active = call.options["roles"][index], element_sizes(call), active_lanes(call, fields)
+    size = sizes[index]
+    match role:
+        case "results":  # of a reduction; a group of lanes that is wholly masked gives none
+            group, width = fold_shape(call.name, size)
+            elements = np.add.outer(np.unique(active // group) * width, np.arange(width)).ravel()
+            return elements * size, fields["dst_rep_stride"] * (REPEAT // group * width)
+        case "bits":  # one for each lane, as bytes
+            return np.unique(active // 8), 0 if call.operands[index].buffer is CMPMASK else REPEAT // max(sizes) // 8
+        case "seeds":  # one for each block
+            return np.arange(BLOCKS_PER_REPEAT) * size, BLOCKS_PER_REPEAT * size
+        case "total":
+            return np.zeros(1, int), 0
+        case "work":
+            return np.arange(_work_length(call, fields["repeat_times"])) * size, 0
+        case "register":
+            return np.arange(CMPMASK.size), 0
+    blocks, within = np.divmod(active * size, BLOCK)
     return blocks * fields[f"{role}_blk_stride"] * BLOCK + within, fields[f"{role}_rep_stride"] * BLOCK
 
 
@@ -129,11 +160,17 @@ def vector(call: Call, fields: Fields) -> Patterns:
         lanes, stride = _lane_layout(call, fields, index)
         if index == 0 and len(set(lanes.tolist())) < len(lanes):
             raise Trap("overlap", f"a block stride of 0 makes {call.name} write one block many times", call.location)
-        steps = (repeats, stride), (len(set((lanes // BLOCK).tolist())), fields.get(f"{role}_blk_stride", 0) * BLOCK)
-        end = (repeats - 1) * stride + int(lanes.max()) + size
-        run = size if role == "sums" else BLOCK
-        patterns.append(Pattern(int(lanes.min()), end, run, steps) if repeats else _runs(0))
+        start, reach = int(lanes.min()), int(lanes.max()) + size
+        if (block_stride := fields.get(f"{role}_blk_stride")) is None:
+            patterns.append(_runs(reach - start, (repeats, stride), start=start))
+        else:
+            steps = (repeats, stride), (len(set((lanes // BLOCK).tolist())), block_stride * BLOCK)
+            patterns.append(Pattern(start, (repeats - 1) * stride + reach, BLOCK, steps) if repeats else _runs(0))
     return tuple(patterns)
+
+
+def cmpmask(call: Call, fields: Fields) -> Patterns:
+    return _runs(CMPMASK.size), _runs(CMPMASK.size)
 
 
 def vnchwconv(call: Call, fields: Fields) -> Patterns:

@@ -11,9 +11,9 @@ from tbe_ops.emulator.tbe.tik.layout import lay_out
 from tbe_ops.emulator.tbe.tik.moves import MoveCalls
 from tbe_ops.emulator.tbe.tik.program import BLOCK, Buffer, ScalarArgument, TikProgram
 from tbe_ops.emulator.tbe.tik.recorder import Recorder, here, not_emulated, only_defaults, require
-from tbe_ops.emulator.tbe.tik.support import EMULATED_CORES
+from tbe_ops.emulator.tbe.tik.reductions import ReductionCalls
+from tbe_ops.emulator.tbe.tik.selection import SelectionCalls
 from tbe_ops.emulator.tbe.tik.tensor import Tensor
-from tbe_ops.emulator.tbe.tik.vector import VectorCalls
 
 MAX_ARGUMENTS = 192
 # These steer only the native compiler's passes and dumps.
@@ -40,14 +40,14 @@ def _arguments(role: str, values: Any) -> tuple[Buffer | ScalarArgument, ...]:
     return tuple(arguments)
 
 
-class Tik(MoveCalls, CubeCalls, VectorCalls):
+class Tik(MoveCalls, CubeCalls, ReductionCalls, SelectionCalls):
     def __init__(
         self, profiling: Any = None, disable_debug: bool = True, err_msg_level: int = 0, block_size: int = BLOCK
     ) -> None:
         only_defaults("Tik", block_size=block_size != BLOCK)
         emulation = current()
         self._has_cube = emulation._core_type == "AiCore"
-        if emulation.chip.core not in EMULATED_CORES or not (self._has_cube or emulation.chip.cube_vector_split):
+        if not (self._has_cube or emulation.chip.cube_vector_split):
             raise not_emulated(f"TIK on the {emulation._core_type} of {emulation.chip.name}")
         self._recorder = Recorder(emulation.chip)
 

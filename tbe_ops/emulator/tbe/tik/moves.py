@@ -5,9 +5,10 @@ from typing import Any
 from tbe_ops.emulator.tbe.tik import footprints
 from tbe_ops.emulator.tbe.tik.arithmetic import DTYPES
 from tbe_ops.emulator.tbe.tik.calls import U12, U16, Instructions
-from tbe_ops.emulator.tbe.tik.expression import Integer
-from tbe_ops.emulator.tbe.tik.program import BLOCK, CallOperand, Pipe
-from tbe_ops.emulator.tbe.tik.recorder import not_emulated, only_defaults, require
+from tbe_ops.emulator.tbe.tik.expression import Expr, Integer
+from tbe_ops.emulator.tbe.tik.program import BLOCK, Call, CallOperand, Pipe
+from tbe_ops.emulator.tbe.tik.recorder import here, not_emulated, only_defaults, require
+from tbe_ops.emulator.tbe.tik.support import ATOMIC_DTYPES
 from tbe_ops.emulator.tbe.tik.tensor import Tensor
 
 MAX_SID = 15
@@ -40,6 +41,17 @@ class MoveCalls(Instructions):
             not entry or entry in chip.intrinsics, f"{chip.name} has no path from {' to '.join(path)}", "unsupported"
         )
         return pipe
+
+    def set_atomic_add(self, mode: int | str) -> None:
+        """Until mode 0, a move to GM adds to what is there. Any other mode names the dtype."""
+        name, recorder = "set_atomic_add", self._recorder
+        only_defaults(name, mode_in_a_Scalar=isinstance(mode, Expr))
+        modes: dict[int | str, str | None] = {0: None, **dict(enumerate(ATOMIC_DTYPES, 1))}
+        modes |= {dtype: dtype for dtype in ATOMIC_DTYPES}
+        require(isinstance(mode, int | str) and mode in modes, f"{mode!r} is no mode of {name}")
+        recorder.atomic_dtype = dtype = modes[mode]
+        recorder.check_support(name, dtype or "")
+        recorder.emit(Call(name, "S", (), {}, {}, footprints.element, here(), {"dtype": dtype}))
 
     def data_move(
         self,

@@ -38,6 +38,10 @@ class Buffer:
     copies: int = 1  # the product of `thread_num` over the loops around it
 
 
+# The register that holds a comparison's bits for one repeat
+CMPMASK = Buffer("cmpmask", "CMPMASK", "uint8", (16,), 16, Location("<the core>", 0))
+
+
 class Pattern(NamedTuple):
     """The bytes that an instruction touches, counted from the operand's address.
 

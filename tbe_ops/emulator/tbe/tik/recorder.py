@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
+from typing import TYPE_CHECKING, NoReturn
 
 from tbe_ops.core.chips import Chip
 from tbe_ops.emulator.tbe.tik.program import Buffer, Call, Statement
@@ -46,6 +47,15 @@ def only_defaults(call: str, **changed: object) -> None:
             raise not_emulated(f"{call}'s {name}")
 
 
+class PartlyOffered:
+    """A class of which CANN's has more members."""
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(f"the stand-in for CANN lacks {type(self).__name__}.{name}")
+
+
 class CoreAxis:
     """`tvm.thread_axis("cce")`."""
 
@@ -66,6 +76,7 @@ class Recorder:
         self.used_gm_buffers: set[Buffer] = set()
         self.input_scalars: list[str] = []
         self.in_multi_core_loop = False
+        self.atomic_dtype: str | None = None  # of the last set_atomic_add in the source, which is what CANN checks
         self.built = False
         self._numbers = itertools.count()
 

@@ -8,7 +8,7 @@ from tbe_ops.emulator.tbe.tik import footprints
 from tbe_ops.emulator.tbe.tik.arithmetic import DTYPES, INTEGERS
 from tbe_ops.emulator.tbe.tik.expression import Expr, Integer, code_of, integer_code
 from tbe_ops.emulator.tbe.tik.program import BLOCK, Buffer, Call, CallOperand
-from tbe_ops.emulator.tbe.tik.recorder import Recorder, Scope, here, not_emulated, only_defaults, require
+from tbe_ops.emulator.tbe.tik.recorder import PartlyOffered, Recorder, Scope, here, not_emulated, only_defaults, require
 from tbe_ops.emulator.tbe.tik.support import CORES_WITH_GM_SCALARS
 
 scope_cbuf_out = platform.scope_cc  # what `matmul` and `fixpipe` call L0C
@@ -37,7 +37,7 @@ def _plus(offset: Integer, index: Integer, stride: int) -> Integer:
     return term if isinstance(offset, int) and offset == 0 else offset + term
 
 
-class Tensor:
+class Tensor(PartlyOffered):
     def __init__(self, recorder: Recorder, buffer: Buffer, scope: str, declared_in: Scope) -> None:
         self._recorder, self._buffer, self._declared_in = recorder, buffer, declared_in
         self.name, self.scope, self.dtype = buffer.name, scope, buffer.dtype

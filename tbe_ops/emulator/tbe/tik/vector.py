@@ -1,6 +1,7 @@
 """The Vector unit. Strides count blocks, from start to start."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from tbe_ops.emulator.tbe.tik import footprints
@@ -9,19 +10,22 @@ from tbe_ops.emulator.tbe.tik.calls import U8, U16, Arguments, Instructions
 from tbe_ops.emulator.tbe.tik.expression import Integer
 from tbe_ops.emulator.tbe.tik.footprints import REPEAT, SIDE
 from tbe_ops.emulator.tbe.tik.moves import copy_operands
-from tbe_ops.emulator.tbe.tik.program import Code
+from tbe_ops.emulator.tbe.tik.program import CallOperand, Code
 from tbe_ops.emulator.tbe.tik.recorder import not_emulated, only_defaults, require
-from tbe_ops.emulator.tbe.tik.support import short_dtype
+from tbe_ops.emulator.tbe.tik.support import ROUNDING_LETTERS, short_dtype
 from tbe_ops.emulator.tbe.tik.tensor import Tensor
 
 Method = Callable[..., None]
 Strided = tuple[Tensor, Integer, Integer]  # an operand, its block stride and its repeat stride
 _WORD = 2**64 - 1
-# Each rounding mode's letter in the chip's table of conversions
-_ROUNDINGS = {"": "", "none": "", "round": "r", "floor": "f", "ceil": "c", "ceiling": "c", "to-zero": "z"}
+_ADD_TO_DESTINATION = ("vaxpy", "vmla")
 
 
-def _mask_fields(mask: Any, lanes: int) -> Arguments:
+def lane_count(tensor: Tensor) -> int:
+    return REPEAT // DTYPES[tensor.dtype].itemsize
+
+
+def mask_fields(mask: Any, lanes: int) -> Arguments:
     if not isinstance(mask, list | tuple):
         return {"mask": (mask, 1, lanes)}
     require(len(mask) == 2, "a bit mask is two words, the high one first")
@@ -29,7 +33,7 @@ def _mask_fields(mask: Any, lanes: int) -> Arguments:
     return {"mask_high": (mask[0], 0, _WORD if lanes > 64 else 0), "mask_low": (mask[1], 0, _WORD)}
 
 
-def _repeat_field(repeat_times: Integer) -> Arguments:
+def repeat_field(repeat_times: Integer) -> Arguments:
     return {"repeat_times": (repeat_times, int(isinstance(repeat_times, int)), U8)}  # 0 only at run time
 
 
@@ -149,13 +153,20 @@ class VectorCalls(Instructions):
     vmax, vec_max = _binary("vmax")
     vmin, vec_min = _binary("vmin")
     vor, vec_or = _binary("vor")
+    vand, vec_and = _binary("vand")
+    vmla = _binary("vmla")[0]
     vdiv = _binary("vdiv")[0]
     vexp, vec_exp = _unary("vexp")
     vln, vec_ln = _unary("vln")
     vabs, vec_abs = _unary("vabs")
+    vrelu, vec_relu = _unary("vrelu")
+    vnot, vec_not = _unary("vnot")
+    vrec, vec_rec = _unary("vrec")
+    vrsqrt, vec_rsqrt = _unary("vrsqrt")
     vsqrt = _unary("vsqrt")[0]
     vadds, vec_adds = _with_scalar("vadds")
     vmuls, vec_muls = _with_scalar("vmuls")
+    vaxpy, vec_axpy = _with_scalar("vaxpy")
     vmaxs = _with_scalar("vmaxs")[0]
     vmins = _with_scalar("vmins")[0]
 
@@ -164,7 +175,11 @@ class VectorCalls(Instructions):
 
     def _check_operands(self, name: str, *tensors: Tensor) -> None:
         self._check_in_ub(name, *tensors)
+        if name in _ADD_TO_DESTINATION and [tensor.dtype for tensor in tensors[:2]] == ["float32", "float16"]:
+            raise not_emulated(f"{name} from float16 into float32")
         self._recorder.check_support(name, self._same_dtype(name, *tensors))
+        if DTYPES[tensors[0].dtype].itemsize not in (2, 4):
+            raise not_emulated(f"{name} for {tensors[0].dtype}")
 
     def _lanewise(
         self,
@@ -176,15 +191,24 @@ class VectorCalls(Instructions):
         widest_block_stride: int = U16,
         **options: Any,
     ) -> None:
-        lanes = REPEAT // max(DTYPES[tensor.dtype].itemsize for tensor, *_ in strided.values())
-        arguments = {**_mask_fields(mask, lanes), **_repeat_field(repeat_times)}
+        lanes, operands, arguments = self._strided(strided, repeat_times, widest_block_stride)
+        if name in _ADD_TO_DESTINATION:
+            operands = (replace(operands[0], reads=True), *operands[1:])
+        arguments = {**mask_fields(mask, lanes), **arguments}
+        self._record(name, "V", operands, arguments, footprints.vector, value, roles=tuple(strided), **options)
+
+    def _strided(
+        self, strided: dict[str, Strided], repeat_times: Integer, widest_block_stride: int
+    ) -> tuple[int, tuple[CallOperand, ...], Arguments]:
+        """The lanes of a repeat, the operands, and every field but the mask."""
+        arguments = dict(repeat_field(repeat_times))
         for role, (_, block_stride, repeat_stride) in strided.items():
             arguments[f"{role}_blk_stride"] = block_stride, 0, widest_block_stride
             arguments[f"{role}_rep_stride"] = repeat_stride, 0, U8
         operands = tuple(
             tensor._operand(reads=role != "dst", writes=role == "dst") for role, (tensor, *_) in strided.items()
         )
-        self._record(name, "V", operands, arguments, footprints.vector, value, roles=tuple(strided), **options)
+        return min(lane_count(tensor) for tensor, *_ in strided.values()), operands, arguments
 
     def vector_dup(
         self,
@@ -222,9 +246,9 @@ class VectorCalls(Instructions):
     ) -> None:
         only_defaults("vconv", deqscale=deqscale is not None, ldst_high_half=ldst_high_half, stride_unit=stride_unit)
         self._check_in_ub("vconv", dst, src)
-        if round_mode not in _ROUNDINGS:
+        if round_mode not in ROUNDING_LETTERS:
             raise not_emulated(f"the rounding mode {round_mode!r}")
-        rounding = _ROUNDINGS[round_mode]
+        rounding = ROUNDING_LETTERS[round_mode]
         self._recorder.check_support("vconv", f"{short_dtype(src.dtype)}2{short_dtype(dst.dtype)}{rounding}")
         to_integer = src.dtype in FLOATS and dst.dtype not in FLOATS
         if not (to_integer or (dst.dtype in FLOATS and dst.dtype != src.dtype and rounding in ("", "r"))):
@@ -248,29 +272,6 @@ class VectorCalls(Instructions):
         strides = 1, 1, dst_rep_stride, src_rep_stride
         self.vconv(mask, round_mode, dst, src, repeat_times, *strides, deqscale, ldst_high_half)
 
-    def vcadd(
-        self,
-        mask: Any,
-        dst: Tensor,
-        src: Tensor,
-        repeat_times: Integer,
-        dst_rep_stride: Integer,
-        src_blk_stride: Integer,
-        src_rep_stride: Integer,
-        stride_unit: int = 0,
-    ) -> None:
-        only_defaults("vcadd", stride_unit=stride_unit)
-        self._check_operands("vcadd", dst, src)
-        arguments = {
-            **_mask_fields(mask, REPEAT // DTYPES[src.dtype].itemsize),
-            **_repeat_field(repeat_times),
-            "dst_rep_stride": (dst_rep_stride, 0, U16),  # in elements
-            "src_blk_stride": (src_blk_stride, 0, U16),
-            "src_rep_stride": (src_rep_stride, 0, U16),
-        }
-        operands = dst._operand(writes=True, alignment=1), src._operand(reads=True)
-        self._record("vcadd", "V", operands, arguments, footprints.vector, roles=("sums", "src"))
-
     def vnchwconv(
         self,
         dst_high_half: bool,
@@ -289,7 +290,7 @@ class VectorCalls(Instructions):
         if dtype not in ("float16", "int16", "uint16", "float32", "int32", "uint32"):
             raise not_emulated(f"{name} for {dtype}")
         arguments = {
-            **_repeat_field(repeat_times),
+            **repeat_field(repeat_times),
             "dst_rep_stride": (dst_rep_stride, 0, U16),
             "src_rep_stride": (src_rep_stride, 0, U16),
         }
