@@ -1,9 +1,12 @@
 """Reductions, estimates, comparisons, conversions of Scalars and atomic addition, against NumPy."""
 
+import importlib
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+import tbe_ops as ops
 from tbe_ops.emulator.aicore import Trace, Trap, simulate
 from tbe_ops.emulator.cycles.model import time_launch
 
@@ -226,6 +229,20 @@ def test_an_input_that_is_also_the_output_is_updated_in_place(bench):
     b.kernel.data_move(b.output("float32", 16)[8], b.staged(x), 0, 1, 1, 0, 0)
     simulate(b.build(), [x], [x])
     assert x.tolist() == 2 * list(range(8))
+
+
+def test_run_in_place_leaves_the_callers_array_alone():
+    x = np.arange(16, dtype="float32")
+    with ops.emulate() as cann:
+        tik = importlib.import_module("tbe.tik")
+        k = tik.Tik()
+        before, after = (k.Tensor("float32", (16,), tik.scope_gm, name) for name in ("before", "after"))
+        half = k.Tensor("float32", (8,), tik.scope_ubuf, "half")
+        k.data_move(half, before, 0, 1, 1, 0, 0)
+        k.data_move(after[8], half, 0, 1, 1, 0, 0)
+        k.BuildCCE("repeat", [before], [after])
+        assert cann.run("repeat", x, in_place=True)[0].tolist() == 2 * list(range(8))
+    assert x.tolist() == list(range(16))
 
 
 def test_what_is_missing_says_so(bench):

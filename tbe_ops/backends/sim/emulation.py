@@ -20,11 +20,13 @@ class RunnableEmulation(Emulation):
         *inputs: Any,
         output_shapes: Sequence[Sequence[int]] | None = None,
         flowtable: Sequence[Any] | np.ndarray | None = None,
+        in_place: bool = False,
     ) -> list[np.ndarray]:
         """Run a kernel that was built in this block: a DSL kernel on the CPU, a TIK kernel on the simulated AI Core.
 
         `inputs` are NumPy arrays in the kernel's order, or numbers for TIK's InputScalars. A TIK kernel whose tensors
         have only nominal sizes needs `output_shapes`, and one that was built with a flowtable needs its values.
+        With `in_place`, a TIK kernel's first output is its first input, as in a scatter. Your array is not changed.
         """
         if kernel_name not in self.kernels:
             raise ArgumentError(
@@ -32,7 +34,9 @@ class RunnableEmulation(Emulation):
             )
         kernel = self.kernels[kernel_name]
         if not isinstance(kernel, DslKernel):
-            return _run_tik(kernel, inputs, output_shapes, flowtable)
+            return _run_tik(kernel, inputs, output_shapes, flowtable, in_place)
+        if in_place:
+            raise ArgumentError(f"kernel {kernel_name} is a DSL kernel, which cannot run in place")
         if flowtable is not None:
             raise ArgumentError(f"kernel {kernel_name} is a DSL kernel, which takes no flowtable")
         return _run_dsl(kernel, inputs, output_shapes)
@@ -70,7 +74,9 @@ def _run_dsl(kernel: DslKernel, inputs: Sequence[Any], output_shapes: Any) -> li
     return results
 
 
-def _run_tik(program: Any, inputs: Sequence[Any], output_shapes: Any, flowtable: Any) -> list[np.ndarray]:
+def _run_tik(
+    program: Any, inputs: Sequence[Any], output_shapes: Any, flowtable: Any, in_place: bool
+) -> list[np.ndarray]:
     from tbe_ops.backends.sim.arguments import is_regrouping
     from tbe_ops.emulator.aicore import simulate
 
@@ -89,6 +95,11 @@ def _run_tik(program: Any, inputs: Sequence[Any], output_shapes: Any, flowtable:
                     f"kernel {program.name} takes {argument.name} with the shape {declared}, got {value.shape}"
                 )
     results = [np.empty(shape, buffer.dtype) for shape, buffer in zip(shapes, program.outputs, strict=True)]
+    if in_place:
+        if not (inputs and results and np.size(inputs[0]) == results[0].size):
+            raise ArgumentError(f"in_place needs a first input and a first output of one size in kernel {program.name}")
+        results[0] = np.array(inputs[0], order="C").reshape(shapes[0])
+        inputs = [results[0], *inputs[1:]]
     return simulate(program, inputs, results, flowtable)
 
 
