@@ -1,13 +1,12 @@
 """The schedules: on every instruction set, on each of their paths, and never outside their tensors."""
 
-import ctypes
-import mmap
 import re
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+from graph_runner import before_a_guard_page
 
 import tbe_ops as ops
 from tbe_ops.backends.cpu.codegen.compiler import build_module, schedule_for
@@ -34,16 +33,6 @@ def normal(shape, dtype="float32"):
 def assert_accurate(name, **arguments):
     operator = operators()[name]
     assert check.judge(operator, arguments, operator.function(**arguments)).faults == ()
-
-
-def before_a_guard_page(array):
-    """A copy that ends where the readable memory ends."""
-    length = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, length + mmap.PAGESIZE), np.uint8)
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + length), mmap.PAGESIZE, 0) == 0
-    guarded = memory[length - array.nbytes : length].view(array.dtype).reshape(array.shape)
-    guarded[...] = array
-    return guarded
 
 
 @pytest.mark.parametrize("isa", [isa.name for isa in host.runnable_instruction_sets()[1:]])

@@ -50,6 +50,15 @@ def mod(a: Expr, b: Expr) -> Expr:
     return a % b if _known(a, b) else tirx.truncmod(int64(a), int64(b))
 
 
+def floor_divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    """Python's `divmod`, for scalars of any sign."""
+    if _known(a, b) or _is_power_of_two(b):
+        return div(a, b), mod(a, b)
+    quotient, rest = div(a, b), mod(a, b)
+    is_rounded_up = tirx.all(tirx.NE(rest, int64(0)), (rest ^ int64(b)) < 0)
+    return choose(is_rounded_up, quotient - 1, quotient), choose(is_rounded_up, rest + b, rest)
+
+
 def ceil_div(a: Expr, b: Expr) -> Expr:
     return div(a + (b - 1), b)
 

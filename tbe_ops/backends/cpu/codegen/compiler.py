@@ -3,10 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from tbe_ops.backends.cpu.codegen.frame import Schedule, kernel_functions
-from tbe_ops.backends.cpu.codegen.graph import Graph, trace
+from tbe_ops.backends.cpu.codegen.across_rows import AcrossRowsSchedule
+from tbe_ops.backends.cpu.codegen.elementwise import ElementwiseSchedule
+from tbe_ops.backends.cpu.codegen.evaluator import DTYPES
+from tbe_ops.backends.cpu.codegen.frame import CpuSchedule, kernel_functions
+from tbe_ops.backends.cpu.codegen.graph import Graph, element_type, is_constant, trace, upstream
 from tbe_ops.backends.cpu.codegen.norm import NormSchedule
-from tbe_ops.backends.cpu.codegen.product import ProductSchedule, is_product
+from tbe_ops.backends.cpu.codegen.plain import PlainSchedule
+from tbe_ops.backends.cpu.codegen.product import ProductSchedule
 from tbe_ops.backends.cpu.codegen.rowwise import RowwiseSchedule
 from tbe_ops.core.kernel_spec import KernelSpec
 from tbe_ops.emulator.apache_tvm import tvm
@@ -23,19 +27,28 @@ def compile_kernel(spec: KernelSpec, isa: InstructionSet, library: Path) -> None
     build_library(graph, schedule_for(graph), isa, library)
 
 
-def schedule_for(graph: Graph) -> Schedule:
-    if not graph.reductions:
-        return RowwiseSchedule(graph)
-    return ProductSchedule(graph) if is_product(graph) else NormSchedule(graph)
+def schedule_for(graph: Graph) -> CpuSchedule:
+    """The first fast schedule that accepts the graph, or else plain loops."""
+    tensors = upstream([*(tensor for tensor in graph.inputs if tensor is not None), *graph.outputs])
+    for tensor in tensors:
+        if element_type(tensor) not in DTYPES:
+            raise NotImplementedError(
+                f"{tensor.op.name} is {element_type(tensor)}, but the CPU backend computes only in {', '.join(DTYPES)}"
+            )
+    if all(len(tensor.shape) and not any(is_constant(size, 0) for size in tensor.shape) for tensor in tensors):
+        for kind in (ElementwiseSchedule, RowwiseSchedule, ProductSchedule, AcrossRowsSchedule, NormSchedule):
+            if schedule := kind.accepting(graph):
+                return schedule
+    return PlainSchedule(graph)
 
 
-def build_library(graph: Graph, schedule: Schedule, isa: InstructionSet, library: Path) -> None:
+def build_library(graph: Graph, schedule: CpuSchedule, isa: InstructionSet, library: Path) -> None:
     object_file = library.with_suffix(".o")
     build_module(graph, schedule, isa).write_to_file(str(object_file))
     link_library([object_file, "-lm"], library)
 
 
-def build_module(graph: Graph, schedule: Schedule, isa: InstructionSet) -> Any:
+def build_module(graph: Graph, schedule: CpuSchedule, isa: InstructionSet) -> Any:
     target = tvm.target.Target(
         {
             "kind": "llvm",

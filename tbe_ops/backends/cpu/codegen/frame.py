@@ -1,6 +1,7 @@
 """The two functions of a kernel, with the arguments that native/runtime.h gives them."""
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,14 +17,16 @@ from tbe_ops.backends.cpu.codegen.builder import (
     ceil_div,
     clamp,
     div,
+    floor_divmod,
     int64,
     is_full,
+    maximum,
     minimum,
     mod,
     pointer_type,
     splat,
 )
-from tbe_ops.backends.cpu.codegen.graph import Graph, Tensor
+from tbe_ops.backends.cpu.codegen.graph import Graph, Tensor, TensorKey, element_type, is_placeholder, key
 from tbe_ops.emulator.apache_tvm import tirx, tvm
 from tbe_ops.native.host import InstructionSet
 
@@ -34,6 +37,16 @@ _ELEMENTS_WORTH_A_TASK = 16 * 1024
 _TASKS_PER_THREAD = 8
 _STREAMED_BYTES = 12 * 2**20  # with its input, about what a last-level cache keeps
 _STREAM_ALIGNMENT = 16  # which is all that NumPy and MindSpore give their arrays
+
+_SIZE_ARITHMETIC = {
+    tirx.Add: operator.add,
+    tirx.Sub: operator.sub,
+    tirx.Mul: operator.mul,
+    tirx.FloorDiv: lambda a, b: floor_divmod(a, b)[0],
+    tirx.FloorMod: lambda a, b: floor_divmod(a, b)[1],
+    tirx.Min: minimum,
+    tirx.Max: maximum,
+}
 
 
 @dataclass(frozen=True)
@@ -58,8 +71,17 @@ class Frame:
         if isinstance(expr, tirx.IntImm):
             return int(expr)
         if isinstance(expr, tirx.Var):
-            return self.variables[expr]
-        raise NotImplementedError(f"a dimension must be a constant or a variable, not {expr}")
+            return self.variable(expr)
+        if isinstance(expr, tirx.Cast):
+            return self.size(expr.value)
+        if type(expr) in _SIZE_ARITHMETIC:
+            return _SIZE_ARITHMETIC[type(expr)](self.size(expr.a), self.size(expr.b))
+        raise NotImplementedError(f"a dimension must be arithmetic on constants and variables, not {expr}")
+
+    def variable(self, variable: Expr) -> Expr:
+        if variable not in self.variables:
+            raise NotImplementedError(f"the graph uses the variable {variable.name}, which the kernel is not given")
+        return self.variables[variable]
 
     def shape(self, tensor: Tensor) -> list[Expr]:
         return [self.size(size) for size in tensor.shape]
@@ -89,16 +111,17 @@ class TaskFrame(Frame):
         self._status = b.view(self.parameter("status"), "int32", "status")
         self.variables.update({scalar: b.read(scalars, index) for index, scalar in enumerate(graph.scalars)})
         given = {index: tensor for index, tensor in enumerate(graph.inputs + graph.outputs) if tensor is not None}
-        self._addresses = {tensor.op: b.read(addresses, index) for index, tensor in given.items()}
-        self._sources = [self._addresses[tensor.op] for tensor in graph.inputs if tensor is not None]
+        self._addresses = {key(tensor): b.read(addresses, index) for index, tensor in given.items()}
+        self._sources = [self._addresses[key(tensor)] for tensor in graph.inputs if tensor is not None]
         self._buffers = {
-            tensor.op: b.view(
-                tirx.reinterpret(pointer_type(), self._addresses[tensor.op]),
+            key(tensor): b.view(
+                tirx.reinterpret(pointer_type(), self._addresses[key(tensor)]),
                 vector.storage_dtype(element_type(tensor)),
                 f"tensor{index}",
             )
             for index, tensor in given.items()
         }
+        self._computed: set[TensorKey] = set()
         self._streams: Expr = False
         self.hidden_one = b.let(minimum(self.threads, 1))  # a 1 that LLVM cannot fold
         self.minus_one = b.let(splat((self.hidden_one * -1).astype("float32")))
@@ -108,7 +131,17 @@ class TaskFrame(Frame):
         self.b.leave()
 
     def buffer(self, tensor: Tensor) -> Buffer:
-        return self._buffers[tensor.op]
+        if key(tensor) not in self._buffers:
+            raise NotImplementedError(f"the graph reads {tensor.op.name}, which is not among the kernel's inputs")
+        return self._buffers[key(tensor)]
+
+    def hold(self, tensor: Tensor, buffer: Buffer) -> None:
+        """From here on, `tensor` is read from `buffer` rather than computed."""
+        self._buffers[key(tensor)] = buffer
+        self._computed.add(key(tensor))
+
+    def is_in_memory(self, tensor: Tensor) -> bool:
+        return is_placeholder(tensor) or key(tensor) in self._computed
 
     def offset(self, tensor: Tensor, indices: Sequence[Expr]) -> Expr:
         offset = 0
@@ -127,13 +160,16 @@ class TaskFrame(Frame):
     @contextmanager
     def writing(self, outputs: Sequence[Tensor]) -> Iterator[None]:
         """Here `write` bypasses the caches if the outputs would not stay in them, which saves reading them first."""
+        if not outputs or not self._sources:
+            yield
+            return
         shape = self.shape(outputs[0])
-        total = product(shape) * sum(tvm.DataType(element_type(tensor)).bits // 8 for tensor in outputs)
-        misalignment = sum(mod(self._addresses[tensor.op], _STREAM_ALIGNMENT) for tensor in outputs) + mod(
-            shape[-1], LANES
-        )
+        total = product(shape) * sum(element_bytes(tensor) for tensor in outputs)
+        misalignment = sum(mod(self._addresses[key(tensor)], _STREAM_ALIGNMENT) for tensor in outputs)
+        if len(shape) > 1:
+            misalignment += mod(shape[-1], LANES)
         # An output that is also an input has just been read.
-        in_place = [self._addresses[output.op].equal(source) for output in outputs for source in self._sources]
+        in_place = [self._addresses[key(output)].equal(source) for output in outputs for source in self._sources]
         self._streams = self.b.let(tirx.all(total >= _STREAMED_BYTES, misalignment < 1, tirx.Not(tirx.any(*in_place))))
         yield
         self._streams = False
@@ -149,24 +185,29 @@ class TaskFrame(Frame):
         return self.b.let(div(pieces * task, tasks), "begin"), self.b.let(div(pieces * (task + 1), tasks), "end")
 
 
-class Schedule(Protocol):
+class CpuSchedule(Protocol):
     def plan(self, frame: Frame) -> Plan: ...
 
     def run(self, frame: TaskFrame) -> None: ...
 
 
-def element_type(tensor: Tensor) -> str:
-    return str(tensor.dtype.dtype)
+def element_bytes(tensor: Tensor) -> int:
+    return int(tvm.DataType(vector.storage_dtype(element_type(tensor))).bits) // 8
 
 
 def product(values: Sequence[Expr]) -> Expr:
     return math.prod(values, start=1)
 
 
-def kernel_functions(graph: Graph, schedule: Schedule, isa: InstructionSet) -> dict[str, Any]:
+def kernel_functions(graph: Graph, schedule: CpuSchedule, isa: InstructionSet) -> dict[str, Any]:
     frame = Frame(graph, isa)
-    plan = schedule.plan(frame)
     fields = frame.b.view(frame.parameter("plan"), "int64", "plan")
+    if graph.outputs:  # so a schedule may count on an element in at least one output
+        with frame.b.when(int64(sum(product(frame.shape(output)) for output in graph.outputs)) < 1):
+            for index in range(4):
+                frame.b.assign(fields, index, 0)
+            frame.b.leave()
+    plan = schedule.plan(frame)
     scratch_bytes = [ceil_div(floats, LANES) * VECTOR_BYTES for floats in (plan.shared_floats, plan.local_floats)]
     for index, value in enumerate([plan.steps, plan.tasks, *scratch_bytes]):
         frame.b.assign(fields, index, int64(value))

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tbe_ops.backends.cpu.codegen.builder import LANES, Expr, div, int64, mod, splat
+from tbe_ops.backends.cpu.codegen.builder import LANES, Expr, div, floor_divmod, int64, splat
 from tbe_ops.emulator.apache_tvm import structural_hash, tirx
 
 _ZEROS = (0,) * LANES
@@ -80,12 +80,12 @@ class Index:
 
     def __floordiv__(self, other: "Index") -> "Index":
         if not self._base_is_divisible_by(other):
-            return Index.of(div(self.scalar, other.scalar))
+            return Index.of(floor_divmod(self.scalar, other.scalar)[0])
         return Index(None if self.base is None else div(self.base, other.scalar), self.map(operator.floordiv, other))
 
     def __mod__(self, other: "Index") -> "Index":
         if not self._base_is_divisible_by(other):
-            return Index.of(mod(self.scalar, other.scalar))
+            return Index.of(floor_divmod(self.scalar, other.scalar)[1])
         return Index(None, self.map(operator.mod, other))
 
     def _base_is_divisible_by(self, other: "Index") -> bool:

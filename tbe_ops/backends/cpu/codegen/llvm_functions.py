@@ -19,7 +19,7 @@ in_pieces:
 }}"""
 
 _FUNCTIONS = {
-    **{f"stream{words}": _STREAM.format(words=words, size=4 * words) for words in (8, 16)},
+    **{f"stream{words}": _STREAM.format(words=words, size=4 * words) for words in (4, 8, 16, 32)},
     "round_to_bfloat16": """
 declare <16 x bfloat> @llvm.x86.avx512bf16.cvtneps2bf16.512(<16 x float>)
 define <16 x i16> @round_to_bfloat16(<16 x float> %values) alwaysinline {

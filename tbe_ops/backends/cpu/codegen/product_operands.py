@@ -7,7 +7,7 @@ from tbe_ops.backends.cpu.codegen import vector
 from tbe_ops.backends.cpu.codegen.builder import LANES, VECTOR, Expr, ceil_div, choose, clamp, div, dtype_of, minimum
 from tbe_ops.backends.cpu.codegen.evaluator import Evaluator, Prefetcher
 from tbe_ops.backends.cpu.codegen.frame import Frame, TaskFrame
-from tbe_ops.backends.cpu.codegen.graph import Graph, is_placeholder, upstream
+from tbe_ops.backends.cpu.codegen.graph import Graph, is_placeholder, key, upstream
 from tbe_ops.backends.cpu.codegen.index import Index
 from tbe_ops.emulator.apache_tvm import tirx
 
@@ -58,7 +58,7 @@ class Operands:
     def write(self, frame: TaskFrame, row: Expr, column: Expr, sums: Expr, count: Expr) -> None:
         """Take finished sums through the rest of the graph."""
         row, column = self.b.let(row), self.b.let(column)
-        evaluator = Evaluator(frame, count, {self._sum.op: lambda: sums})
+        evaluator = Evaluator(frame, count, {key(self._sum): lambda: sums})
         stored = evaluator.stored(self._output, [Index.of(row), Index.ramp(column)])
         frame.write(self._output, [row, column], stored, count)
 

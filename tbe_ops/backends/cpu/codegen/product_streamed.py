@@ -122,7 +122,7 @@ class StreamedProduct:
                     self._of.prefetch_right(frame, k, column + self._streams + stream)
                     b.assign(totals, stream, vector.fma(left, right, b.read(totals, stream)))
             for stream in range(self._streams):
-                total = vector.shuffle([vector.sum_lanes(b, b.read(totals, stream))], [0])
+                total = vector.shuffle([vector.fold_lanes(b, b.read(totals, stream))], [0])
                 at = self._sums_at(0, row, column + stream)
                 b.assign(frame.shared, at, total + b.read(frame.shared, at))
 

@@ -1,36 +1,47 @@
-"""Arithmetic on vectors of 16 floats that LLVM has no single instruction for."""
+"""Arithmetic on vectors of 16 numbers that LLVM has no single instruction for."""
 
 import math
 from collections.abc import Sequence
 
-from tbe_ops.backends.cpu.codegen.builder import LANES, VECTOR, Builder, Expr, splat
+import numpy as np
+
+from tbe_ops.backends.cpu.codegen.builder import LANES, VECTOR, Builder, Expr, dtype_of, splat
 from tbe_ops.emulator.apache_tvm import tirx
 
+INTEGERS = f"int64x{LANES}"
 _BITS = f"uint32x{LANES}"
 
 
 def storage_dtype(dtype: str) -> str:
-    """bfloat16 is moved as bits, because few CPUs convert it."""
-    return "uint16" if dtype == "bfloat16" else dtype
+    """bfloat16 is moved as bits, because few CPUs convert it. A bool is a byte."""
+    return {"bfloat16": "uint16", "bool": "uint8"}.get(dtype, dtype)
 
 
 def widen(stored: Expr, dtype: str) -> Expr:
+    """Every float is computed with as a float32, and every integer or bool as an int64."""
+    if "float" not in dtype:
+        return stored if dtype == "int64" else tirx.Cast(INTEGERS, stored)
     if dtype == "bfloat16":
         return tirx.reinterpret(VECTOR, tirx.Cast(_BITS, stored) << splat(16, "uint32"))
     return stored if dtype == "float32" else tirx.Cast(VECTOR, stored)
 
 
 def narrow(b: Builder, value: Expr, dtype: str) -> Expr:
-    """Round to nearest, ties to even, into the storage type."""
+    """Round to nearest, ties to even, into the storage type. An integer wraps around."""
     if dtype != "bfloat16":
-        return value if dtype == "float32" else tirx.Cast(f"{dtype}x{LANES}", value)
+        return value if dtype in ("float32", "int64") else tirx.Cast(f"{storage_dtype(dtype)}x{LANES}", value)
     if b.isa.has_bfloat16:  # this flushes results under 1e-38 to zero
         return b.call(f"uint16x{LANES}", "round_to_bfloat16", value)
     bits = b.let(tirx.reinterpret(_BITS, value))
     sixteen = splat(16, "uint32")
-    rounded = (bits + ((bits >> sixteen) & splat(1, "uint32")) + splat(0x7FFF, "uint32")) >> sixteen
+    high = (bits + ((bits >> sixteen) & splat(1, "uint32")) + splat(0x7FFF, "uint32")) >> sixteen
     # The carry would turn some NaNs into numbers.
-    return tirx.Cast(f"uint16x{LANES}", tirx.Select(tirx.EQ(value, value), rounded, splat(0x7FC0, "uint32")))
+    return tirx.Cast(f"uint16x{LANES}", tirx.Select(tirx.EQ(value, value), high, splat(0x7FC0, "uint32")))
+
+
+def rounded(b: Builder, value: Expr, dtype: str) -> Expr:
+    """The value that `dtype` would hold. LLVM drops the widening again where it goes straight to memory."""
+    return widen(narrow(b, b.let(value), dtype), dtype)
 
 
 def pair(low: Expr, high: Expr) -> Expr:
@@ -56,6 +67,46 @@ def minimum(a: Expr, b: Expr) -> Expr:
     return tirx.Select(tirx.GT(a, b), b, a)
 
 
+def combine(kind: type, a: Expr, b: Expr) -> Expr:
+    """`kind(a, b)` for a node such as `tirx.Max`. As in NumPy, a NaN on either side comes through."""
+    if kind in (tirx.Max, tirx.Min) and dtype_of(a) == VECTOR:
+        return tirx.Select(tirx.EQ(b, b), (maximum if kind is tirx.Max else minimum)(a, b), b)
+    return kind(a, b)
+
+
+def neutral(kind: type, dtype: str = "float32") -> Expr:
+    """What a reduction starts from, and so its result for no terms."""
+    if "float" in dtype:
+        return splat({tirx.Add: 0.0, tirx.Mul: 1.0, tirx.Max: -math.inf, tirx.Min: math.inf}[kind])
+    least, greatest = integer_range(dtype)
+    return splat({tirx.Add: 0, tirx.Mul: 1, tirx.Max: least, tirx.Min: greatest}[kind], "int64")
+
+
+def integer_range(dtype: str) -> tuple[int, int]:
+    return (0, 1) if dtype == "bool" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+
+
+def truncate(b: Builder, value: Expr, dtype: str) -> Expr:
+    """Floats to integers, towards zero. What is out of range gives the nearest integer of `dtype`, and NaN gives 0."""
+    least, greatest = (splat(bound, "int64") for bound in integer_range(dtype))
+    fits = tirx.LT(unary("fabs", value), splat(2.0**63))
+    whole = b.let(tirx.Cast(INTEGERS, tirx.Select(fits, value, splat(0.0))))
+    whole = tirx.Select(tirx.LE(value, splat(-(2.0**63))), least, tirx.Max(tirx.Min(whole, greatest), least))
+    return tirx.Select(tirx.GE(value, splat(2.0**63)), greatest, whole)
+
+
+def divide(b: Builder, x: Expr, y: Expr, floors: bool) -> tuple[Expr, Expr]:
+    """The quotient and the remainder of integers. As in NumPy, both are 0 where `y` is."""
+    zero, one = splat(0, "int64"), splat(1, "int64")
+    would_trap = tirx.Or(tirx.EQ(y, zero), tirx.EQ(y, splat(-1, "int64")))
+    divisor = b.let(tirx.Select(would_trap, one, y))
+    quotient, rest = b.let(tirx.Select(would_trap, x * y, tirx.Div(x, divisor))), b.let(tirx.Mod(x, divisor))
+    if not floors:
+        return quotient, rest
+    is_rounded_up = tirx.And(tirx.NE(rest, zero), tirx.LT(rest ^ y, zero))
+    return tirx.Select(is_rounded_up, quotient - one, quotient), tirx.Select(is_rounded_up, rest + y, rest)
+
+
 def exp(b: Builder, x: Expr) -> Expr:
     """e^x = 2^n · e^r with |r| ≤ ln(2)/2, within 2 ulp. Zero under 2^-126, and infinite from 2^127.5."""
     x = b.let(minimum(b.let(maximum(x, splat(-88.0))), splat(89.0)))
@@ -75,10 +126,10 @@ def shuffle(vectors: Sequence[Expr], lanes: Sequence[int]) -> Expr:
     return tirx.Shuffle(list(vectors), [tirx.const(lane, "int32") for lane in lanes])
 
 
-def sum_lanes(b: Builder, value: Expr) -> Expr:
-    """The sum of all lanes, in every lane."""
+def fold_lanes(b: Builder, value: Expr, kind: type = tirx.Add) -> Expr:
+    """The sum, or other combination, of all lanes, in every lane."""
     for distance in (8, 4, 2, 1):
-        value = b.let(value + shuffle([value], [lane ^ distance for lane in range(LANES)]))
+        value = b.let(combine(kind, value, b.let(shuffle([value], [lane ^ distance for lane in range(LANES)]))))
     return value
 
 
