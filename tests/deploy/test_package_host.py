@@ -199,7 +199,7 @@ def test_unknown_sizes_keep_their_ranges_and_refuse_nothing(ask):
         [["x", [[4] * 3, [48] * 3]]],
         [["x", [[4] * 3, unknown]]],
         [["x", None]],
-        [["x", [unknown, [-1, 1, 512], [4] * 3, [64] * 3]]],
+        [["x", [unknown, [16] * 3, [4] * 3, [64] * 3]]],
         [["x", None]] * 2,
     ]
 

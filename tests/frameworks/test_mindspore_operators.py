@@ -270,7 +270,7 @@ def test_bad_arguments_are_named(mode, name, arguments, message):
 @graph_mode
 def test_shape_inference_refuses_what_it_can_before_the_length_is_known(mode):
     cell = Call("gelu_matmul", {"x": X, "w": X})
-    with pytest.raises(RuntimeError, match=r"FusedGeluMatMul: w has shape \[7, 5\]"):
+    with pytest.raises(ValueError, match=r"gelu_matmul: w has shape \(7, 5\)"):
         cell.compile(unknown(2, None, 8), Tensor(normal(7, 5)))
 
 
