@@ -2,24 +2,20 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from tbe_ops.backends.sim.binaries import chip_refusal, describe
 from tbe_ops.core.binding import Layout
 from tbe_ops.core.chips import find_chip
-from tbe_ops.core.declarations import UNKNOWN as UNKNOWN
-from tbe_ops.core.declarations import attributes_from_node
+from tbe_ops.core.declarations import Declaration, attributes_from_node
 from tbe_ops.core.errors import ArgumentError
+from tbe_ops.fusion.fused_nodes import compiled_symbols
 from tbe_ops.operators.registry import operator_of
-
-
-class Operand(NamedTuple):
-    dtype: str  # NumPy's name
-    shape: Sequence[int] | None  # -1 for an unknown size; None for an unknown rank
+from tbe_ops.patterns import TensorType
 
 
 def refusal(
-    op_type: str, inputs: Sequence[Operand | None], attributes: Mapping[str, Any], soc: str | None = None
+    op_type: str, inputs: Sequence[TensorType | None], attributes: Mapping[str, Any], soc: str | None = None
 ) -> str | None:
     """Why the declaration does not allow the node or, given `soc`, that chip does not run it. None if it is fine.
 
@@ -27,16 +23,35 @@ def refusal(
     any other, so make sure yourself that those agree.
     """
     declaration = operator_of(op_type).declaration
-    layouts: list[Layout | None] = [None] * len(declaration.inputs)
-    for place, (each, operand) in enumerate(zip(declaration.inputs, inputs, strict=False)):
+    for each, operand in zip(declaration.inputs, inputs, strict=False):
         if operand and operand.shape is None:
             return f"the rank of {each.name} is unknown"
-        layouts[place] = operand and Layout(operand.dtype, tuple(operand.shape or ()))
     try:
         checked = tuple(attributes_from_node(declaration, attributes).items())
-        return _refusal(op_type, tuple(layouts), checked, soc and find_chip(soc).name)
+        return _refusal(op_type, _layouts(declaration, inputs), checked, soc and find_chip(soc).name)
     except ArgumentError as error:
         return str(error)
+
+
+def compiled_axes(op_type: str, inputs: Sequence[TensorType], attributes: Mapping[str, Any]) -> dict[int, list[int]]:
+    """By input, the axes whose sizes must be known when the kernel is built. They are counted from the end."""
+    operator = operator_of(op_type)
+    declaration = operator.declaration
+    sizes = operator.infer(_layouts(declaration, inputs), attributes_from_node(declaration, attributes)).sizes
+    needed = compiled_symbols(declaration, sizes)
+    symbols = [sizes.symbols[each.name] for each in declaration.inputs[: len(inputs)]]
+    for place, own in enumerate(symbols):
+        if place and needed == set(own):  # a weight tells them all
+            return {place: list(range(-len(own), 0))}
+    return {
+        place: [axis for axis, symbol in enumerate(own, -len(own)) if symbol in needed]
+        for place, own in enumerate(symbols)
+    }
+
+
+def _layouts(declaration: Declaration, inputs: Sequence[TensorType | None]) -> tuple[Layout | None, ...]:
+    padded = [*inputs, *[None] * len(declaration.inputs)][: len(declaration.inputs)]
+    return tuple(each and Layout(each.dtype, tuple(each.shape or ())) for each in padded)
 
 
 @functools.lru_cache(256)  # every layer of a model asks the same

@@ -85,6 +85,11 @@ def operators() -> dict[str, Operator]:
     return {name: Operator(declaration, family_of[name]) for name, declaration in declarations().items()}
 
 
+def parts(module: str) -> list[ModuleType]:
+    """The module of this name from every folder that has one."""
+    return list(dict.fromkeys(filter(None, (operator.part(module) for operator in operators().values()))))
+
+
 def operator_of(op_type: str) -> Operator:
     for operator in operators().values():
         if operator.declaration.op_type == op_type:

@@ -11,9 +11,9 @@ from tbe_ops.core.errors import ArgumentError
 from tbe_ops.fusion.onnx import shapes, storage
 from tbe_ops.fusion.onnx.already_fused import FusedOnnxModel
 from tbe_ops.fusion.onnx.functions import add_functions
-from tbe_ops.fusion.onnx.fusion import DOMAIN
 from tbe_ops.fusion.onnx.rewriting import rewrite
 from tbe_ops.fusion.report import TOLERANCES, AlreadyFusedError, NearMiss, Report
+from tbe_ops.patterns.onnx.replacement import DOMAIN
 
 _NEWEST_FOR_ATC = 18  # where CANN's published parsers for standard operators stop
 

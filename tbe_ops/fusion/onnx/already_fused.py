@@ -18,7 +18,8 @@ from tbe_ops.fusion.fused_nodes import (
     declared_sizes,
 )
 from tbe_ops.fusion.onnx import storage
-from tbe_ops.fusion.onnx.values import (
+from tbe_ops.operators.registry import operator_of
+from tbe_ops.patterns.onnx.values import (
     Value,
     constant,
     dtype,
@@ -28,7 +29,6 @@ from tbe_ops.fusion.onnx.values import (
     sizes,
     uncast,
 )
-from tbe_ops.operators.registry import operator_of
 
 
 class FusedOnnxModel:

@@ -9,10 +9,11 @@ import numpy as np
 from onnxscript import ir
 from onnxscript.rewriter import pattern
 
-from tbe_ops.fusion.onnx import gelu_matmul, norms, rope
-from tbe_ops.fusion.onnx.fusion import DOMAIN, Fusion, Input
-from tbe_ops.fusion.onnx.values import Value, dtype, follows_open_size, operands, producer, sizes, uncast
 from tbe_ops.fusion.report import NearMiss
+from tbe_ops.fusion.support import compiled_axes, refusal
+from tbe_ops.operators.registry import operator_of, parts
+from tbe_ops.patterns.onnx.replacement import DOMAIN, Feed, Replacement
+from tbe_ops.patterns.onnx.values import Value, dtype, follows_open_size, operands, producer, sizes, uncast
 
 
 def rewrite(model: ir.Model, soc: str | None) -> list[NearMiss]:
@@ -20,7 +21,7 @@ def rewrite(model: ir.Model, soc: str | None) -> list[NearMiss]:
     rewriter = _Rewriter(model.opset_imports[""], soc)
     rules = [
         pattern.RewriteRule(_ending_in(root), functools.partial(rewriter.replace, kind), remove_nodes=False)
-        for kind in (rope, norms, gelu_matmul)
+        for kind in parts("onnx_patterns")
         for root in kind.ROOTS
     ]
     pattern.RewriteRuleSet(rules).apply_to_model(model)
@@ -42,13 +43,13 @@ class _Rewriter:
         if not (fusion := kind.match(y)):
             return None
         anchor = fusion.anchor
-        if reason := fusion.check(self.soc):
+        if reason := self._refusal(fusion):
             name = anchor.name or str(anchor.outputs[0].name)
             self.near_misses.setdefault(anchor, NearMiss(name, fusion.op_type, reason))
             return None
         for reader in y.consumers():
             longer = reader.op_type in kind.ROOTS and kind.match(reader.outputs[0])
-            if longer and longer.anchor is anchor and not longer.check(self.soc):
+            if longer and longer.anchor is anchor and not self._refusal(longer):
                 return None  # the rewriter will come to that node
         self.near_misses.pop(anchor, None)
 
@@ -56,7 +57,7 @@ class _Rewriter:
         for node in fusion.replaced_nodes():
             if node.outputs[0] is not y and sizes(node.outputs[0]) == sizes(x):
                 _move_shape_readers(node.outputs[0], x)
-        added = norms.with_residual(fusion) if kind is norms else None
+        added = kind.with_residual(fusion) if hasattr(kind, "with_residual") else None
         if added is None:
             return self._emit(op, fusion, [y])[0]
         result, total = self._emit(op, added, [y, x])
@@ -64,13 +65,18 @@ class _Rewriter:
         x.replace_all_uses_with(total, replace_graph_outputs=True)
         return result
 
-    def _emit(self, op: Any, fusion: Fusion, replaced: list[Value]) -> list[Value]:
+    def _refusal(self, fusion: Replacement) -> str | None:
+        return fusion.obstacle() or refusal(fusion.op_type, fusion.operands(), fusion.attributes, self.soc)
+
+    def _emit(self, op: Any, fusion: Replacement, replaced: list[Value]) -> list[Value]:
         inputs = [self._operand(op, item) for item in fusion.inputs]
         for index, shape in _sizes_to_state(fusion).items():
             inputs[index] = op.Reshape(inputs[index], op.Constant(value=ir.tensor(np.array(shape, "int64"))))
         if dtype(fusion.inputs[0].value) != dtype(fusion.result):
             inputs[0] = op.Cast(inputs[0], to=int(fusion.result.meta["dtype"]))
-        made = getattr(op, fusion.op_type)(*inputs, **fusion.attributes, _domain=DOMAIN, _outputs=len(replaced))
+        declared = operator_of(fusion.op_type).declaration.attributes
+        attributes = {each.name: fusion.attributes.get(each.name, each.default) for each in declared}
+        made = getattr(op, fusion.op_type)(*inputs, **attributes, _domain=DOMAIN, _outputs=len(replaced))
         outputs = list(made) if len(replaced) > 1 else [made]
         for new, old in zip(outputs, replaced, strict=True):
             new.meta.update(old.meta)
@@ -79,7 +85,7 @@ class _Rewriter:
         node.meta["operands"] = fusion.operands()
         return outputs
 
-    def _operand(self, op: Any, item: Input) -> Value:
+    def _operand(self, op: Any, item: Feed) -> Value:
         value, wanted = item.value, item.sizes or ()
         if item.is_ones:
             return op.Constant(value=ir.tensor(np.ones(wanted, value.meta["dtype"].numpy())))
@@ -96,13 +102,13 @@ class _Rewriter:
         return value
 
 
-def _sizes_to_state(fusion: Fusion) -> dict[int, list[int]]:
+def _sizes_to_state(fusion: Replacement) -> dict[int, list[int]]:
     """For each input whose sizes ATC needs and may have lost, a shape for Reshape, in which 0 keeps a size.
 
     If one entry of a computed shape is open, ATC's inference takes them all for open, a constant head size included.
     """
     shapes = {}
-    for index, axes in fusion.compiled_axes().items():
+    for index, axes in compiled_axes(fusion.op_type, fusion.operands(), fusion.attributes).items():
         item = fusion.inputs[index]
         known = item.sizes or ()
         shape = [int(size) if size.is_Integer and axis in axes else 0 for axis, size in enumerate(known, -len(known))]

@@ -4,6 +4,7 @@ ONNX's inference loses a size at the first Reshape to -1 or Slice with a compute
 gives up or takes broadcast sizes for equal. A rewrite needs proof, so this adds exact rules to ONNX's.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,17 +14,17 @@ import onnx
 import sympy
 from onnxscript import ir
 
-from tbe_ops.fusion.onnx import shape_arithmetic
-from tbe_ops.fusion.onnx.shape_arithmetic import elements, slices
-from tbe_ops.fusion.onnx.values import SMALL, Sizes, Value, attribute, constant, operands, sizes, subgraphs
+from tbe_ops.core.declarations import Declaration, declarations
+from tbe_ops.patterns.onnx import shape_arithmetic
+from tbe_ops.patterns.onnx.shape_arithmetic import elements, slices
+from tbe_ops.patterns.onnx.values import SMALL, SymbolicShape, Value, attribute, constant, operands, sizes, subgraphs
 
 _BROADCASTING = (
     *("Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Sum", "Where"),
     *("And", "Or", "Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"),
 )
 
-# Our nodes, in a model that has them already, whose outputs have the dtype and shape of their first input.
-_LIKE_X = ("FusedLayerNorm", "FusedAddLayerNorm", "FusedRmsNorm", "FusedAddRmsNorm", "FusedRope")
+_OURS = {each.op_type: each for each in declarations().values()}
 
 
 def infer(model: ir.Model) -> None:
@@ -58,9 +59,8 @@ class _Inference:
         if is_standard and node.op_type == "Constant" and "sparse_value" not in node.attributes:
             self._record_tensor(node.outputs[0], ir.convenience.get_const_tensor(node.outputs[0]))
             return
-        if node.domain == "" and node.op_type in _LIKE_X and (x := operands(node, 1)[0]) is not None:
-            for output in node.outputs:
-                self._record(output, x.meta.get("dtype"), sizes(x))
+        if node.domain == "" and node.op_type in _OURS:
+            self._visit_fused_node(node, _OURS[node.op_type])
             return
         types = self._ask_onnx(node) if is_standard and not subgraphs(node) else {}
         for output in node.outputs:
@@ -71,6 +71,16 @@ class _Inference:
             self._record(output, ir.DataType(tensor.elem_type) if tensor.elem_type else None, found)
         if types:
             shape_arithmetic.evaluate(node)
+
+    def _visit_fused_node(self, node: ir.Node, declaration: Declaration) -> None:
+        """In a model that has our nodes already. An output is known only if it is declared to be like an input."""
+        given = {each.name: value for each, value in zip(declaration.inputs, operands(node), strict=False)}
+        for output, declared in itertools.zip_longest(node.outputs, declaration.outputs[: len(node.outputs)]):
+            model = given.get(declared.forms[0].source) if declared else None
+            if model is not None and declared.dtypes == (declared.forms[0].source,):
+                self._record(output, model.meta.get("dtype"), sizes(model))
+            else:
+                self._record(output, None, None)
 
     def _ask_onnx(self, node: ir.Node) -> Mapping[Any, Any]:
         inputs = [value for value in operands(node) if value is not None]
@@ -96,12 +106,12 @@ class _Inference:
         self.by_name[name] = size
         return name
 
-    def _sizes_of(self, shape: Any) -> Sizes:
+    def _sizes_of(self, shape: Any) -> SymbolicShape:
         return tuple(
             sympy.Integer(d.dim_value) if d.HasField("dim_value") else self.by_name.get(d.dim_param) for d in shape.dim
         )
 
-    def _record(self, value: Value, dtype: ir.DataType | None, found: Sizes | None) -> None:
+    def _record(self, value: Value, dtype: ir.DataType | None, found: SymbolicShape | None) -> None:
         """What inference left open is taken from the model's annotation."""
         if not isinstance(value.type, ir.TensorType | None):
             return
@@ -127,11 +137,11 @@ def _declared(size: Any) -> Any:
     return sympy.Symbol(size.value, integer=True, positive=True) if is_named else None
 
 
-def _shape(value: Value) -> Sizes:
+def _shape(value: Value) -> SymbolicShape:
     return sizes(value) or ()
 
 
-def _broadcast(*shapes: Sizes) -> Sizes:
+def _broadcast(*shapes: SymbolicShape) -> SymbolicShape:
     rank = max(map(len, shapes))
     result = []
     for column in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
@@ -141,7 +151,7 @@ def _broadcast(*shapes: Sizes) -> Sizes:
     return tuple(result)
 
 
-def _requested(value: Value) -> Sizes | None:
+def _requested(value: Value) -> SymbolicShape | None:
     """The contents of a shape operand."""
     found = elements(value)
     return (
@@ -151,16 +161,16 @@ def _requested(value: Value) -> Sizes | None:
     )
 
 
-def _elementwise(node: ir.Node, found: Sizes | None) -> Sizes:
+def _elementwise(node: ir.Node, found: SymbolicShape | None) -> SymbolicShape:
     return _broadcast(*map(_shape, operands(node)))
 
 
-def _matmul(node: ir.Node, found: Sizes | None) -> Sizes | None:
+def _matmul(node: ir.Node, found: SymbolicShape | None) -> SymbolicShape | None:
     left, right = map(_shape, operands(node))
     return (*_broadcast(left[:-2], right[:-2]), left[-2], right[-1]) if min(len(left), len(right)) > 1 else None
 
 
-def _reshape(node: ir.Node, found: Sizes | None) -> Sizes | None:
+def _reshape(node: ir.Node, found: SymbolicShape | None) -> SymbolicShape | None:
     x, shape = operands(node)
     if (wanted := _requested(shape)) is None:
         return None
@@ -170,33 +180,33 @@ def _reshape(node: ir.Node, found: Sizes | None) -> Sizes | None:
     return tuple(size if size != -1 else sympy.Mul(*before) / others if others != 0 else None for size in after)
 
 
-def _expand(node: ir.Node, found: Sizes | None) -> Sizes | None:
+def _expand(node: ir.Node, found: SymbolicShape | None) -> SymbolicShape | None:
     x, shape = operands(node)
     wanted = _requested(shape)
     return wanted and _broadcast(_shape(x), wanted)
 
 
-def _tile(node: ir.Node, found: Sizes | None) -> Sizes | None:
+def _tile(node: ir.Node, found: SymbolicShape | None) -> SymbolicShape | None:
     x, repeats = operands(node)
     counts = _requested(repeats)
     return counts and tuple(size * count for size, count in zip(_shape(x), counts, strict=False))
 
 
-def _range(node: ir.Node, found: Sizes | None) -> Sizes | None:
+def _range(node: ir.Node, found: SymbolicShape | None) -> SymbolicShape | None:
     start, limit, step = (None if (array := elements(value)) is None else array.item() for value in operands(node))
     if start is None or limit is None or step != 1:
         return None
     return (limit - start,) if (limit - start).is_positive else None
 
 
-def _concat(node: ir.Node, found: Sizes | None) -> Sizes | None:
+def _concat(node: ir.Node, found: SymbolicShape | None) -> SymbolicShape | None:
     if not found:
         return None
     axis = attribute(node, "axis") % len(found)
     return (*found[:axis], sum(_shape(value)[axis] for value in operands(node)), *found[axis + 1 :])
 
 
-def _slice(node: ir.Node, found: Sizes | None) -> Sizes | None:
+def _slice(node: ir.Node, found: SymbolicShape | None) -> SymbolicShape | None:
     if (bounds := slices(node)) is None:
         return None
     result = list(_shape(operands(node)[0]))
@@ -206,7 +216,7 @@ def _slice(node: ir.Node, found: Sizes | None) -> Sizes | None:
     return tuple(result)
 
 
-_RULES: dict[str, Callable[[ir.Node, Sizes | None], Sizes | None]] = {
+_RULES: dict[str, Callable[[ir.Node, SymbolicShape | None], SymbolicShape | None]] = {
     **dict.fromkeys(_BROADCASTING, _elementwise),
     "Concat": _concat,
     "ConstantOfShape": lambda node, found: _requested(operands(node)[0]),

@@ -14,14 +14,14 @@ from onnxscript import ir
 
 from tbe_ops.core.declarations import options_from_attributes
 from tbe_ops.core.errors import ToolchainError
-from tbe_ops.fusion.onnx.fusion import DOMAIN
-from tbe_ops.fusion.onnx.values import subgraphs
 from tbe_ops.fusion.report import Verification, check_sample_size, compare
 from tbe_ops.operators.registry import Operator, operators
+from tbe_ops.patterns.onnx.replacement import DOMAIN
+from tbe_ops.patterns.onnx.values import subgraphs
 
 Arrays = Mapping[str, Any]
 
-# For an unknown first size. The dynamo exporter can write a RotaryEmbedding that ONNX Runtime runs only at batch 1.
+# For an unknown first size. The dynamo exporter can write nodes that ONNX Runtime runs only at batch 1.
 _BATCHES = (2, 1)
 _LENGTH = 7  # for any other
 

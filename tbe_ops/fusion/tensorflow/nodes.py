@@ -8,13 +8,13 @@ import numpy as np
 import tensorflow as tf
 
 from tbe_ops.fusion.tensorflow.graph_def import GraphDef, NodeDef, drop_dead_nodes
-from tbe_ops.fusion.tensorflow.rules import Fusion
 from tbe_ops.operators.registry import operator_of
+from tbe_ops.patterns.tensorflow.recogniser import PlannedNode
 
 AttrValue: TypeAlias = tf.compat.v1.AttrValue
 
 
-def rewrite(graph_def: GraphDef, fusions: Sequence[Fusion], outputs: Collection[str]) -> None:
+def rewrite(graph_def: GraphDef, fusions: Sequence[PlannedNode], outputs: Collection[str]) -> None:
     nodes = {node.name: node for node in graph_def.node}
     for fusion in map(_with_stated_width, fusions):
         fused = nodes[fusion.outputs[0].op.name]
@@ -32,14 +32,19 @@ def rewrite(graph_def: GraphDef, fusions: Sequence[Fusion], outputs: Collection[
     drop_dead_nodes(graph_def, outputs)
 
 
-def _with_stated_width(fusion: Fusion) -> Fusion:
-    """A norm needs its width when it is built. ATC loses x's at a Reshape to a partly open shape, but never gamma's."""
+def _with_stated_width(fusion: PlannedNode) -> PlannedNode:
+    """Give an absent weight its neutral value, since a kernel needs the sizes of the axes that the weight spans.
+
+    ATC loses x's sizes at a Reshape to a partly open shape, but never a weight's.
+    """
     x: Any = fusion.inputs[0]
-    tensors = operator_of(fusion.op_type).declaration.inputs[len(fusion.inputs) :]
-    if not tensors or tensors[0].name != "gamma" or x.shape.is_fully_defined() or x.op.type == "Placeholder":
+    absent = operator_of(fusion.op_type).declaration.inputs[len(fusion.inputs) :]
+    if not absent or absent[0].neutral is None or x.shape.is_fully_defined() or x.op.type == "Placeholder":
         return fusion
-    width = [x.shape[axis] for axis in fusion.attributes["axes"]]
-    return fusion if None in width else replace(fusion, inputs=(*fusion.inputs, np.ones(width, x.dtype.as_numpy_dtype)))
+    width = [x.shape[axis] for axis in fusion.attributes.get(absent[0].forms[0].source, ())]
+    if not width or None in width:
+        return fusion
+    return replace(fusion, inputs=(*fusion.inputs, np.full(width, absent[0].neutral, x.dtype.as_numpy_dtype)))
 
 
 def _reference(tensor: tf.Tensor) -> str:
@@ -66,7 +71,7 @@ def _add_constant(
     return name
 
 
-def _attributes(fusion: Fusion) -> dict[str, AttrValue]:
+def _attributes(fusion: PlannedNode) -> dict[str, AttrValue]:
     """`T_<name>` for each required tensor, `T_optional` for the trailing list, and then op_info's attributes."""
     declaration = operator_of(fusion.op_type).declaration
     required = [tensor for tensor in declaration.inputs if not tensor.optional]
@@ -76,7 +81,7 @@ def _attributes(fusion: Fusion) -> dict[str, AttrValue]:
         types = [_type(value).type for value in fusion.inputs[len(required) :]]
         attributes["T_optional"] = AttrValue(list={"type": types})
     for attribute in declaration.attributes:
-        value = fusion.attributes[attribute.name]
+        value = fusion.attributes.get(attribute.name, attribute.default)
         if attribute.type == "listInt":
             attributes[attribute.name] = AttrValue(list={"i": value})
         else:
@@ -85,7 +90,7 @@ def _attributes(fusion: Fusion) -> dict[str, AttrValue]:
     return attributes
 
 
-def _move_shape_readers(fusion: Fusion, nodes: dict[str, NodeDef]) -> None:
+def _move_shape_readers(fusion: PlannedNode, nodes: dict[str, NodeDef]) -> None:
     """The search has made sure that every intermediate value whose shape is read has x's."""
     x = fusion.match.tensors["x"]
     for op in fusion.match.inner:

@@ -3,11 +3,14 @@
 import numpy as np
 import tensorflow as tf
 
+from tbe_ops.core.declarations import UNKNOWN
 from tbe_ops.fusion.report import NearMiss
-from tbe_ops.fusion.support import UNKNOWN, Operand, refusal
-from tbe_ops.fusion.tensorflow.patterns import Match, NotAParameter, NotFusable, is_copy
-from tbe_ops.fusion.tensorflow.rules import FRAGMENTS, RULES, WITH_RESIDUAL, Fusion, Rule, with_residual
-from tbe_ops.fusion.tensorflow.shapes import Shapes
+from tbe_ops.fusion.support import refusal
+from tbe_ops.operators.registry import operator_of, parts
+from tbe_ops.patterns import TensorType
+from tbe_ops.patterns.tensorflow.recogniser import PlannedNode, Recogniser
+from tbe_ops.patterns.tensorflow.shapes import Shapes
+from tbe_ops.patterns.tensorflow.structure import Match, NotAParameter, NotFusable, is_copy
 
 
 class Search:
@@ -25,46 +28,50 @@ class Search:
         self._misses: dict[str, NearMiss] = {}  # by the pattern's core node
         self._is_guess: dict[str, bool] = {}
 
+        modules = parts("tensorflow_patterns")
+        self._wholes = [each for module in modules for each in module.RECOGNISERS]
+        fragments = [each for module in modules for each in module.FRAGMENTS]  # reported where nothing else matched
+
         # From the outputs backwards, a form is met with its bias before it is met without.
         results = [op.outputs[0] for op in reversed(operations) if len(op.outputs) == 1 and not is_copy(op)]
         results = [result for result in results if result.dtype.is_floating]
         found = [
             fusion
-            for rules in (RULES, FRAGMENTS)
+            for recognisers in (self._wholes, fragments)
             for result in results
-            for rule in rules
-            if (fusion := self._try(rule, result))
+            for recogniser in recognisers
+            if (fusion := self._try(recogniser, result))
         ]
         self._misses = {core: miss for core, miss in self._misses.items() if core not in self._taken}
         self.fusions = [self._absorb_sum(fusion) for fusion in reversed(found)]
         self.near_misses: list[NearMiss] = sorted(self._misses.values())
 
-    def _try(self, rule: Rule, result: tf.Tensor) -> Fusion | None:
+    def _try(self, recogniser: Recogniser, result: tf.Tensor) -> PlannedNode | None:
         if result.op.name in self._taken:
             return None
-        for match in rule.pattern(result, Match(result.dtype)):
+        for match in recogniser.pattern(result, Match(result.dtype)):
             try:
                 match.check_numbers()
-                inputs, attributes = rule.build(match, result, self._shapes)
-                fusion = Fusion(rule.op_type, inputs, (result,), attributes, match)
+                inputs, attributes = recogniser.build(match, result, self._shapes)
+                fusion = PlannedNode(recogniser.op_type, inputs, (result,), attributes, match)
                 self._check_readers(fusion)
                 self._check_support(fusion)
             except NotFusable as reason:
-                self._note(rule, match, reason)
+                self._note(recogniser, match, reason)
             else:
                 self._taken.update(op.name for op in match.inner)
                 return fusion
         return None
 
-    def _note(self, rule: Rule, match: Match, reason: NotFusable) -> None:
+    def _note(self, recogniser: Recogniser, match: Match, reason: NotFusable) -> None:
         """Keep the reason of the largest form, unless that only took a stranger for a parameter."""
         core = match.tensors["core"].op.name
         known = self._misses.get(core)
-        if not known or (self._is_guess[core] and rule in RULES and known.operator == rule.op_type):
-            self._misses[core] = NearMiss(core, rule.op_type, str(reason))
+        if not known or (self._is_guess[core] and recogniser in self._wholes and known.operator == recogniser.op_type):
+            self._misses[core] = NearMiss(core, recogniser.op_type, str(reason))
             self._is_guess[core] = isinstance(reason, NotAParameter)
 
-    def _check_readers(self, fusion: Fusion) -> None:
+    def _check_readers(self, fusion: PlannedNode) -> None:
         """What the fused node does not put out, nothing else may need."""
         inner = {op.name: op for op in fusion.match.inner}
         if shared := self._taken & inner.keys():
@@ -84,26 +91,28 @@ class Search:
                 if waiter not in inner:
                     raise NotFusable(f"{waiter} has a control edge from the intermediate node {op.name}")
 
-    def _check_support(self, fusion: Fusion) -> None:
+    def _check_support(self, fusion: PlannedNode) -> None:
         operands = [
-            Operand(tf.as_dtype(value.dtype).name, [UNKNOWN if size is None else size for size in value.shape])
+            TensorType(tf.as_dtype(value.dtype).name, [UNKNOWN if size is None else size for size in value.shape])
             for value in fusion.inputs
         ]
         if reason := refusal(fusion.op_type, operands, fusion.attributes, self._soc):
             raise NotFusable(reason)
 
-    def _absorb_sum(self, fusion: Fusion) -> Fusion:
+    def _absorb_sum(self, fusion: PlannedNode) -> PlannedNode:
+        module = operator_of(fusion.op_type).required_part("tensorflow_patterns")
+        op_type = getattr(module, "WITH_RESIDUAL", {}).get(fusion.op_type)
         total = fusion.match.tensors["x"].op
         is_sum = total.type in ("Add", "AddV2", "AddN") and len(total.inputs) == 2
-        if fusion.op_type not in WITH_RESIDUAL or not is_sum or total.name in self._taken:
+        if not op_type or not is_sum or total.name in self._taken:
             return fusion
         if any(tensor.shape.rank != total.outputs[0].shape.rank for tensor in total.inputs):
             return fusion  # a bias
         try:
-            larger = with_residual(fusion, self._shapes)
+            larger = module.with_residual(fusion, self._shapes)
             self._check_support(larger)
         except NotFusable as reason:
-            self._misses[total.name] = NearMiss(total.name, WITH_RESIDUAL[fusion.op_type], str(reason))
+            self._misses[total.name] = NearMiss(total.name, op_type, str(reason))
             return fusion
         self._taken.add(total.name)
         return larger

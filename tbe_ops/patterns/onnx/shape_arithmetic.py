@@ -7,7 +7,7 @@ import numpy as np
 import sympy
 from onnxscript import ir
 
-from tbe_ops.fusion.onnx.values import FLOATS, SMALL, Value, attribute, constant, dtype, integers, operands, sizes
+from tbe_ops.patterns.onnx.values import FLOATS, SMALL, Value, attribute, constant, dtype, integers, operands, sizes
 
 _ENDLESS = 2**31 - 1  # exporters write this, or more, for "to the end"
 _REARRANGING = ("Identity", "Cast", "CastLike", "Reshape", "Squeeze", "Unsqueeze")

@@ -7,7 +7,7 @@ import numpy as np
 from onnxscript import ir
 
 Value: TypeAlias = ir.Value
-Sizes = tuple[Any, ...]  # SymPy expressions. Two sizes are equal only if they are for every input.
+SymbolicShape = tuple[Any, ...]  # SymPy expressions. Two sizes are equal only if they are for every input.
 
 HALVES = ("float16", "bfloat16")
 FLOATS = (*HALVES, "float32", "float64")
@@ -19,7 +19,7 @@ def dtype(value: Value) -> str | None:
     return found.numpy().name if found else None
 
 
-def sizes(value: Value) -> Sizes | None:
+def sizes(value: Value) -> SymbolicShape | None:
     return value.meta.get("sizes")
 
 
@@ -83,7 +83,7 @@ def source(value: Value) -> Value:
 
 
 def uncast(value: Value) -> Value:
-    """The value before any Identity or Cast. `Fusion.check` refuses a type that would round more than x's does."""
+    """The value before any Identity or Cast. `Replacement.check` refuses a type that would round more than x's does."""
     while node := producer(value, "Identity", "Cast", "CastLike"):
         value = operands(node)[0]
     return value

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from onnxscript import ir
 
-from tbe_ops.fusion.onnx.fusion import Fusion, Input, parameter
-from tbe_ops.fusion.onnx.values import (
+from tbe_ops.patterns.onnx.replacement import Feed, Replacement, parameter
+from tbe_ops.patterns.onnx.values import (
     Value,
     attribute,
     both_orders,
@@ -25,12 +25,12 @@ _WHOLE = {"LayerNormalization": _LAYER, "RMSNormalization": _RMS}
 ROOTS = ("Div", "Mul", "Add", "Cast", *_WHOLE)
 
 
-def match(y: Value) -> Fusion | None:
+def match(y: Value) -> Replacement | None:
     fusion = _match_shifted(uncast(y))
     return fusion and replace(fusion, result=y)
 
 
-def with_residual(norm: Fusion) -> Fusion | None:
+def with_residual(norm: Replacement) -> Replacement | None:
     """The add form, if x is the sum of two tensors that are known to have its shape."""
     total, parameters = norm.inputs[0].value, norm.inputs[1:]
     node = producer(total, "Add")
@@ -40,7 +40,7 @@ def with_residual(norm: Fusion) -> Fusion | None:
         return None
     if any(_may_depend(item.value, total) for item in parameters):
         return None
-    inputs = (*map(Input, operands(node)), *parameters)
+    inputs = (*map(Feed, operands(node)), *parameters)
     return replace(norm, op_type=norm.op_type.replace("Fused", "FusedAdd"), inputs=inputs)
 
 
@@ -56,7 +56,7 @@ def _may_depend(value: Value, on: Value) -> bool:
     return on in seen
 
 
-def _match_shifted(y: Value) -> Fusion | None:
+def _match_shifted(y: Value) -> Replacement | None:
     for scaled, beta in both_orders(y, "Add"):
         norm = _match_scaled(uncast(scaled))
         if norm and norm.op_type == _LAYER and len(norm.inputs) < 3 and (shift := _parameter(norm, beta)):
@@ -67,7 +67,7 @@ def _match_shifted(y: Value) -> Fusion | None:
     return _match_scaled(y)
 
 
-def _match_scaled(y: Value) -> Fusion | None:
+def _match_scaled(y: Value) -> Replacement | None:
     for normalised, gamma in both_orders(y, "Mul"):
         norm = _match_bare(uncast(normalised))
         if norm and len(norm.inputs) == 1 and (scale := _parameter(norm, gamma)):
@@ -75,11 +75,11 @@ def _match_scaled(y: Value) -> Fusion | None:
     return _match_bare(y)
 
 
-def _parameter(norm: Fusion, value: Value) -> Input | None:
+def _parameter(norm: Replacement, value: Value) -> Feed | None:
     return None if norm.fault else parameter(value, norm.inputs[0].sizes, norm.attributes["axes"])
 
 
-def _match_bare(y: Value) -> Fusion | None:
+def _match_bare(y: Value) -> Replacement | None:
     if (node := producer(y, *_WHOLE)) and y is node.outputs[0]:
         return _match_whole(node)
     quotients = [(numerator, _inverse_root_of(factor)) for numerator, factor in both_orders(y, "Mul")]
@@ -91,10 +91,10 @@ def _match_bare(y: Value) -> Fusion | None:
     return None
 
 
-def _match_whole(node: ir.Node) -> Fusion:
+def _match_whole(node: ir.Node) -> Replacement:
     x, *given = (value for value in operands(node) if value is not None)
     shape, axis = sizes(x), attribute(node, "axis", -1)
-    norm = Fusion(_WHOLE[node.op_type], node, node.outputs[0])
+    norm = Replacement(_WHOLE[node.op_type], node, node.outputs[0])
     if not shape:
         return replace(norm, fault="the rank of x is unknown")
     axes = list(range(axis % len(shape) - len(shape), 0))
@@ -102,10 +102,10 @@ def _match_whole(node: ir.Node) -> Fusion:
     if len(parameters) < len(given):
         return replace(norm, fault="its scale or bias is not known to have the shape of the normalised axes")
     attributes = {"axes": axes, "epsilon": attribute(node, "epsilon", 1e-5)}
-    return replace(norm, inputs=(Input(source(x)), *parameters), attributes=attributes)
+    return replace(norm, inputs=(Feed(source(x)), *parameters), attributes=attributes)
 
 
-def _match_quotient(y: Value, numerator: Value, radicand: Value) -> Fusion | None:
+def _match_quotient(y: Value, numerator: Value, radicand: Value) -> Replacement | None:
     """y is numerator / √radicand."""
     variance = radicand
     epsilon: float | None = 0.0
@@ -117,7 +117,7 @@ def _match_quotient(y: Value, numerator: Value, radicand: Value) -> Fusion | Non
         return None
     axes = _axes(mean)
     centred = _centring(squared)
-    norm = Fusion(_LAYER if centred else _RMS, mean, y)
+    norm = Replacement(_LAYER if centred else _RMS, mean, y)
     if epsilon is None:
         return replace(norm, fault="epsilon is not a single constant")
     if not axes:
@@ -128,7 +128,7 @@ def _match_quotient(y: Value, numerator: Value, radicand: Value) -> Fusion | Non
         x, norm = numerator, replace(norm, op_type=_RMS)
     else:
         return replace(norm, fault="the statistics are not those of the tensor that they divide")
-    return replace(norm, inputs=(Input(x),), attributes={"axes": axes, "epsilon": epsilon})
+    return replace(norm, inputs=(Feed(x),), attributes={"axes": axes, "epsilon": epsilon})
 
 
 def _axes(mean: ir.Node) -> list[int] | None:

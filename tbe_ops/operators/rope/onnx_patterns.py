@@ -5,9 +5,9 @@ from itertools import product
 
 from onnxscript import ir
 
-from tbe_ops.fusion.onnx.fusion import Fusion, Input, aligned
-from tbe_ops.fusion.onnx.shape_arithmetic import slices
-from tbe_ops.fusion.onnx.values import (
+from tbe_ops.patterns.onnx.replacement import Feed, Replacement, aligned
+from tbe_ops.patterns.onnx.shape_arithmetic import slices
+from tbe_ops.patterns.onnx.values import (
     Value,
     attribute,
     both_orders,
@@ -22,13 +22,13 @@ from tbe_ops.fusion.onnx.values import (
 ROOTS = ("Add", "Concat", "Reshape", "Cast", "RotaryEmbedding")
 
 
-def match(y: Value) -> Fusion | None:
+def match(y: Value) -> Replacement | None:
     rotated = uncast(y)
     fusion = _match_whole(rotated) or _match_by_element(rotated) or _match_by_pair(rotated)
     return fusion and replace(fusion, result=y)
 
 
-def _match_whole(y: Value) -> Fusion | None:
+def _match_whole(y: Value) -> Replacement | None:
     if not (node := producer(y, "RotaryEmbedding")):
         return None
     x, *others = (value for value in operands(node) if value is not None)
@@ -37,10 +37,10 @@ def _match_whole(y: Value) -> Fusion | None:
         "layout": "BNSD",
         "rotary_dim": attribute(node, "rotary_embedding_dim", 0),
     }
-    return Fusion("FusedRope", node, y, (Input(source(x)), *map(Input, others)), attributes)
+    return Replacement("FusedRope", node, y, (Feed(source(x)), *map(Feed, others)), attributes)
 
 
-def _match_by_element(y: Value) -> Fusion | None:
+def _match_by_element(y: Value) -> Replacement | None:
     """x · cos + join(−second, first) · sin"""
     for straight, crossed in both_orders(y, "Add"):
         for (x, cos), (turned, sin) in product(both_orders(straight, "Mul"), both_orders(crossed, "Mul")):
@@ -52,7 +52,7 @@ def _match_by_element(y: Value) -> Fusion | None:
     return None
 
 
-def _match_by_pair(y: Value) -> Fusion | None:
+def _match_by_pair(y: Value) -> Replacement | None:
     """join(first · cos − second · sin, second · cos + first · sin)"""
     joined = _match_join(y)
     if not joined or not (difference := producer(joined[0], "Sub")):
@@ -111,10 +111,10 @@ def _positions(part: Value, head: int) -> range | None:
 
 def _fusion(
     y: Value, joined: Value, halves: tuple[Value, Value], mode: str, tables: tuple[Value, Value], *, per_pair: bool
-) -> Fusion:
+) -> Replacement:
     x, anchor = _whole_of(halves[0]), joined.producer()
     assert x is not None and anchor is not None
-    rope, shape = Fusion("FusedRope", anchor, y), sizes(x)
+    rope, shape = Replacement("FusedRope", anchor, y), sizes(x)
     if not shape or len(shape) != 4 or not shape[3].is_Integer:
         return replace(rope, fault="x is not known to have 4 dimensions and a fixed head size")
     head = int(shape[3])
@@ -131,6 +131,6 @@ def _fusion(
         if not cos or cos != sin or cos[0] not in (1, shape[0]) or sizes(joined) != shape:
             break
         if cos[layout.index("N")] == 1 and (cos[layout.index("S")], cos[3]) == table_shape:
-            inputs = (Input(x), *(Input(table, (cos[0], *table_shape)) for table in tables))
-            return replace(rope, inputs=inputs, attributes={"mode": mode, "layout": layout, "rotary_dim": 0})
+            inputs = (Feed(x), *(Feed(table, (cos[0], *table_shape)) for table in tables))
+            return replace(rope, inputs=inputs, attributes={"mode": mode, "layout": layout})
     return replace(rope, fault="cos and sin are not known to have one row for each token, shared by the heads")

@@ -140,3 +140,7 @@ def mul(a: Pattern, b: Pattern) -> Pattern:
 def product(a: Pattern, b: Pattern, c: Pattern) -> Pattern:
     """a · b · c in any grouping."""
     return either(mul(mul(a, b), c), mul(mul(a, c), b), mul(mul(b, c), a))
+
+
+def square(base: Pattern) -> Pattern:
+    return either(node("Square", base), node("Pow", base, number(2)), mul(base, base))

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from onnxscript import ir
 
-from tbe_ops.fusion.onnx.fusion import Fusion, Input, parameter
-from tbe_ops.fusion.onnx.values import (
+from tbe_ops.patterns.onnx.replacement import Feed, Replacement, parameter
+from tbe_ops.patterns.onnx.values import (
     Value,
     attribute,
     both_orders,
@@ -36,7 +36,7 @@ _ARITHMETIC = ("Add", "Mul", "Div", "Pow")
 _DEPTH = 6
 
 
-def match(y: Value) -> Fusion | None:
+def match(y: Value) -> Replacement | None:
     for product, bias in both_orders(y, "Add"):
         fusion = _match_product(product)
         if fusion and len(fusion.inputs) == 2 and (operand := parameter(bias, sizes(product), [-1])):
@@ -44,7 +44,7 @@ def match(y: Value) -> Fusion | None:
     return _match_product(y)
 
 
-def _match_product(y: Value) -> Fusion | None:
+def _match_product(y: Value) -> Replacement | None:
     if not (node := producer(y, "MatMul", "Gemm")):
         return None
     left, w, bias = operands(node, 3)
@@ -52,16 +52,16 @@ def _match_product(y: Value) -> Fusion | None:
     if not (gelu := _match_gelu(uncast(operands(reshape)[0] if reshape else left))):
         return None
     x, approximate, fault = gelu
-    inputs = [Input(x, sizes(left), reshape) if reshape else Input(x), Input(w)]
+    inputs = [Feed(x, sizes(left), reshape) if reshape else Feed(x), Feed(w)]
     if bias is not None:
         operand = parameter(bias, sizes(y), [-1])
-        inputs.append(operand or Input(bias))
+        inputs.append(operand or Feed(bias))
         fault = fault or (None if operand else "Gemm's C is not one value for each column")
     for name, plain in (("transA", 0), ("alpha", 1), ("beta", 1)):
         if attribute(node, name, plain) != plain and (name != "beta" or bias is not None):
             fault = f"Gemm has {name} = {attribute(node, name):g}"
-    attributes = {"approximate": approximate, "transpose_w": int(bool(attribute(node, "transB"))), "out_dtype": "same"}
-    return Fusion("FusedGeluMatMul", node, y, tuple(inputs), attributes, fault)
+    attributes = {"approximate": approximate, "transpose_w": int(bool(attribute(node, "transB")))}
+    return Replacement("FusedGeluMatMul", node, y, tuple(inputs), attributes, fault)
 
 
 def _match_gelu(y: Value) -> tuple[Value, str, str | None] | None:

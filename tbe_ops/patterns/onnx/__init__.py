@@ -1,0 +1,1 @@
+"""For `onnx_patterns.py` and `onnx_function.py` in an operator's folder."""
