@@ -9,10 +9,10 @@ import numpy as np
 
 import tbe_ops as ops
 from tbe_ops.bench import limit
-from tbe_ops.bench.cases import DTYPES, Arrays, Case
 from tbe_ops.bench.peers import PEERS
 from tbe_ops.bench.timing import Formulation, Timing, race
 from tbe_ops.core import accuracy
+from tbe_ops.core.workloads import DTYPES, NamedArrays, Workload
 from tbe_ops.native import host
 from tbe_ops.operators.judging import expected_outputs, logical
 from tbe_ops.operators.registry import operators
@@ -24,7 +24,7 @@ COPY = "copy"
 
 @dataclass(frozen=True)
 class Result:
-    case: Case
+    case: Workload
     timings: dict[str, Timing]  # of each contender that gave the right result, and of the copy
     faults: dict[str, list[str]]  # by contender, why any formulation of it was not timed
     peak_gflops: float
@@ -59,7 +59,7 @@ class Result:
         return not self.faults.keys() & {OURS, OURS_IN_ND}
 
 
-def measure(case: Case, peers: Sequence[str], rounds: int, peak_gflops: float) -> Result:
+def measure(case: Workload, peers: Sequence[str], rounds: int, peak_gflops: float) -> Result:
     threads = host.thread_count()
     inputs = case.inputs()
     expected = expected_outputs(operators()[case.operator], {**inputs, **case.attributes})
@@ -96,16 +96,16 @@ def first_line(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
 
 
-def _ours(case: Case, inputs: Arrays, format: str) -> Formulation:
+def _ours(case: Workload, inputs: NamedArrays, format: str) -> Formulation:
     arguments: dict[str, Any] = dict(inputs)
     if format != "ND":
-        name = "w" if case.is_product else "x"
+        name = case.formatted_input
         arguments[name] = ops.to_format(inputs[name], format, ori_format="NHWC" if format == "NC1HWC0" else "ND")
     call = partial(getattr(ops, case.operator), *arguments.values(), **case.attributes)
     return Formulation(case.operator, call, logical)
 
 
-def _our_faults(case: Case, actual: np.ndarray, expected: np.ndarray) -> Sequence[str]:
+def _our_faults(case: Workload, actual: np.ndarray, expected: np.ndarray) -> Sequence[str]:
     return accuracy.measure(actual, expected, product_dtype=DTYPES[case.dtype] if case.is_product else None).faults
 
 

@@ -10,26 +10,28 @@ import onnxruntime
 from onnx import helper, numpy_helper
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
 
-from tbe_ops.bench.cases import ACTIVATIONS, DTYPES, EPSILON, Arrays, Case
 from tbe_ops.bench.timing import Formulation
+from tbe_ops.core.workloads import DTYPES, NamedArrays, Workload
+from tbe_ops.operators.registry import operators
 
-_CONTRIB = "com.microsoft"
-_OPSETS = [helper.make_opsetid("", 23), helper.make_opsetid(_CONTRIB, 1)]
+_OPSETS = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
 
 
-def formulations(case: Case, inputs: Arrays, threads: int) -> Iterator[Formulation]:
+def formulations(case: Workload, inputs: NamedArrays, threads: int) -> Iterator[Formulation]:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4
-    activations = {name: array for name, array in inputs.items() if name in ACTIVATIONS}
-    if case.operator == "rope":
-        batch, length, _, _ = case.shape
-        activations["x"] = activations["x"].reshape(batch, length, -1)  # its name for BSND is [B, S, N * D]
+    peer = operators()[case.operator].required_part("onnx_peers")
+    inputs = peer.adapted(case, inputs) if hasattr(peer, "adapted") else inputs
+    activations = {name: array for name, array in inputs.items() if name in case.activations}
     for precision in dict.fromkeys([case.dtype, "fp32"]):
-        if case.is_product and precision == "bf16":
-            continue  # FastGelu and Gemm have no bf16 kernels
-        for name, nodes in _graphs(case).items():
-            model = _model(case, nodes, activations, _weights(case, inputs, precision), precision)
+        weights = {
+            name: array if array.dtype.kind == "i" else array.astype(DTYPES[precision])
+            for name, array in inputs.items()
+            if name not in activations
+        }
+        for name, nodes in peer.graphs(case, precision).items():
+            model = _model(case, nodes, activations, weights, precision)
             try:
                 session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
             except NoKernel:
@@ -39,41 +41,12 @@ def formulations(case: Case, inputs: Arrays, threads: int) -> Iterator[Formulati
             yield _formulation(f"{name} in {precision}", session, case, activations)
 
 
-def _graphs(case: Case) -> dict[str, list[onnx.NodeProto]]:
-    node = helper.make_node
-    if case.is_product:
-        gelu = node("Gelu", ["x"], ["activated"], approximate="tanh")
-        fast_gelu = node("FastGelu", ["x"], ["activated"], domain=_CONTRIB)
-        gemm = node("Gemm", ["activated", "w", "bias"], ["y"], transB=int(case.transpose_w))
-        return {"Gelu, Gemm": [gelu, gemm], "FastGelu, Gemm": [fast_gelu, gemm]}
-    if case.operator == "rope":
-        arguments = ["x", "cos", "sin", "positions"]
-        return {"RotaryEmbedding": [node("RotaryEmbedding", arguments, ["y"], num_heads=case.shape[2])]}
-    if case.operator.endswith("layer_norm"):
-        norm, skip_norm, weights = "LayerNormalization", "SkipLayerNormalization", ["gamma", "beta"]
-    else:
-        norm, skip_norm, weights = "RMSNormalization", "SkipSimplifiedLayerNormalization", ["gamma"]
-    if not case.operator.startswith("add_"):
-        return {norm: [node(norm, ["x", *weights], ["y"], epsilon=EPSILON)]}
-    fused = node(skip_norm, ["x", "residual", *weights], ["y", "", "", "sum"], domain=_CONTRIB, epsilon=EPSILON)
-    apart = [node("Add", ["x", "residual"], ["sum"]), node(norm, ["sum", *weights], ["y"], epsilon=EPSILON)]
-    return {skip_norm: [fused], f"Add, {norm}": apart}
-
-
-def _weights(case: Case, inputs: Arrays, precision: str) -> Arrays:
-    weights = {name: array.astype(DTYPES[precision]) for name, array in inputs.items() if name not in ACTIVATIONS}
-    if case.operator == "rope":
-        batch, length, _, _ = case.shape
-        weights["positions"] = np.tile(np.arange(length, dtype=np.int64), (batch, 1))
-    return weights
-
-
 def _model(
-    case: Case, nodes: list[onnx.NodeProto], activations: Arrays, weights: Arrays, precision: str
+    case: Workload, nodes: list[onnx.NodeProto], activations: NamedArrays, weights: NamedArrays, precision: str
 ) -> onnx.ModelProto:
     """The nodes, between casts if they compute in another precision than the case's."""
     stored, computed = (helper.np_dtype_to_tensor_dtype(DTYPES[name]) for name in (case.dtype, precision))
-    results = ["y", "sum"] if "residual" in activations else ["y"]
+    results = [output.name for output in operators()[case.operator].declaration.outputs]
     suffix = ""
     if stored != computed:
         suffix = "_stored"
@@ -90,10 +63,12 @@ def _model(
     return helper.make_model(graph, opset_imports=_OPSETS, ir_version=11)
 
 
-def _formulation(name: str, session: onnxruntime.InferenceSession, case: Case, activations: Arrays) -> Formulation:
+def _formulation(
+    name: str, session: onnxruntime.InferenceSession, case: Workload, activations: NamedArrays
+) -> Formulation:
     feed = {value.name: array for value, array in zip(session.get_inputs(), activations.values(), strict=True)}
     outputs = [value.name for value in session.get_outputs()]
-    shape = (case.shape[0], case.shape[2]) if case.is_product else case.shape
+    shape = case.result_shape
     if case.dtype != "bf16":
         return Formulation(name, partial(session.run, outputs, feed), lambda result: result.reshape(shape))
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
 
-from tbe_ops.bench.cases import Arrays, Case
 from tbe_ops.bench.timing import Formulation
+from tbe_ops.core.workloads import NamedArrays, Workload
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Peer:
     def version(self) -> str:
         return str(import_module(self.packages[0]).__version__)
 
-    def load(self) -> Callable[[Case, Arrays, int], Iterable[Formulation]]:
+    def load(self) -> Callable[[Workload, NamedArrays, int], Iterable[Formulation]]:
         """A function of the case, its inputs and the thread count."""
         return getattr(import_module(f"{__package__}.{self.module}"), self.function)
 

@@ -7,14 +7,15 @@ from typing import Any
 
 from tbe_ops._version import __version__
 from tbe_ops.backends.cpu import peak
-from tbe_ops.bench.cases import FORMATS, SUITES, Case, Group
+from tbe_ops.bench.cases import SUITES
 from tbe_ops.bench.measure import Result, measure
 from tbe_ops.bench.peers import PEERS
+from tbe_ops.core.workloads import FORMATS, SpeedTarget, Workload
 from tbe_ops.native import host
 
 
 def run(
-    suite: str, cases: Sequence[Case], peers: Sequence[str], rounds: int, on_start: Callable[[str], None]
+    suite: str, cases: Sequence[Workload], peers: Sequence[str], rounds: int, on_start: Callable[[str], None]
 ) -> dict[str, Any]:
     missing = {name: packages for name in peers if (packages := PEERS[name].missing_packages())}
     present = [name for name in peers if name not in missing]
@@ -56,7 +57,7 @@ def _describe(result: Result) -> dict[str, Any]:
     }
 
 
-def summarise(suite: str, group: Group, results: Sequence[Result]) -> dict[str, Any]:
+def summarise(suite: str, group: SpeedTarget, results: Sequence[Result]) -> dict[str, Any]:
     """`met` is None unless every case of the group ran, undisturbed, against every rival."""
     members = [result for result in results if result.case.group == group]
     ratios = {result.case.name: result.ratio for result in members if result.ratio is not None}

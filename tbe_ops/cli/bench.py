@@ -28,7 +28,7 @@ _VERDICTS = {True: "met", False: "missed", None: "not judged"}
     "patterns",
     metavar="TEXT",
     multiple=True,
-    help="Only cases whose names contain this, such as 128x768 or 'rope*fp16'. May be repeated.",
+    help="Only cases whose names contain this, such as 128x768 or '2048*fp16'. May be repeated.",
 )
 @click.option(
     "--peer",

@@ -19,7 +19,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tbe_ops.torch import functions
 from tbe_ops.torch.layers import LayerNorm, norm_options
-from tbe_ops.torch.patching import Swap
+from tbe_ops.torch.swap import Swap
 
 _GELU_FORMS = {
     activations.GELUActivation: "none",

@@ -2,23 +2,14 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torch import nn
 
 from tbe_ops.core.errors import ArgumentError
 from tbe_ops.torch.layers import LayerNorm, RMSNorm
+from tbe_ops.torch.swap import Swap
 from tbe_ops.torch.tensors import device_error
-
-
-@dataclass(frozen=True)
-class Swap:
-    """A subclass for the instances of one class."""
-
-    replacement: type
-    operators: dict[str, str]  # by the path of the layer below the module; "" is the module itself
-    obstacle: Callable[[nn.Module], str | None] = lambda _: None
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import pytest
 
 import tbe_ops as ops
 from tbe_ops.bench import pytorch, timing
-from tbe_ops.bench.cases import FRAMEWORK_CASES, PRODUCTS, SUITES, Case, select
+from tbe_ops.bench.cases import FRAMEWORK_CASES, SUITES, select
 from tbe_ops.bench.frameworks import suite as frameworks
 from tbe_ops.bench.frameworks import torch as in_torch
 from tbe_ops.bench.measure import COPY, OURS, OURS_IN_ND, Result, measure
@@ -17,6 +17,8 @@ from tbe_ops.bench.peers import PEERS
 from tbe_ops.bench.report import summarise
 from tbe_ops.bench.timing import Formulation, Timing, Turn
 from tbe_ops.cli import main
+from tbe_ops.operators.gelu_matmul.benchmark import PRODUCTS
+from tbe_ops.operators.norms import benchmark as norms
 
 SMALL = {
     "layer_norm": (3, 64),
@@ -36,6 +38,11 @@ def short_turns(monkeypatch):
     monkeypatch.setattr(timing, "wait_until_idle", lambda: None)
 
 
+def workload(operator, shape, dtype, **fields):
+    model = next(case for cases in SUITES.values() for case in cases if case.operator == operator)
+    return type(model)(operator, shape, dtype, **fields)
+
+
 def measured(case, peers=()):
     return measure(case, peers, rounds=1, peak_gflops=100)
 
@@ -43,7 +50,7 @@ def measured(case, peers=()):
 @pytest.mark.parametrize("dtype", ["fp16", "bf16", "fp32"])
 @pytest.mark.parametrize("operator", SMALL)
 def test_every_formulation_gives_the_right_result(operator, dtype, short_turns):
-    case = Case(operator, SMALL[operator], dtype, transpose_w=operator == "gelu_matmul" and dtype == "fp16")
+    case = workload(operator, SMALL[operator], dtype, transpose_w=operator == "gelu_matmul" and dtype == "fp16")
     result = measured(case, ["torch", "onnxruntime"])
     assert result.faults == {}
     assert set(result.timings) == {OURS, "torch", "onnxruntime", COPY}
@@ -52,15 +59,15 @@ def test_every_formulation_gives_the_right_result(operator, dtype, short_turns):
 @pytest.mark.slow
 @pytest.mark.parametrize("operator", SMALL)
 def test_torch_compile_gives_the_right_result(operator, short_turns):
-    result = measured(Case(operator, SMALL[operator], "fp16"), ["torch.compile"])
+    result = measured(workload(operator, SMALL[operator], "fp16"), ["torch.compile"])
     assert (result.faults, result.fastest_rival) == ({}, "torch.compile")
 
 
 @pytest.mark.parametrize(
     "case",
     [
-        Case("rms_norm", (2, 3, 3, 32), "fp16", format="NC1HWC0"),
-        Case("gelu_matmul", (3, 64, 32), "fp16", format="FRACTAL_NZ"),
+        workload("rms_norm", (2, 3, 3, 32), "fp16", format="NC1HWC0"),
+        workload("gelu_matmul", (3, 64, 32), "fp16", format="FRACTAL_NZ"),
     ],
     ids=lambda case: case.name,
 )
@@ -75,7 +82,7 @@ def test_a_wrong_or_failing_peer_is_reported_and_not_timed(monkeypatch, short_tu
         raise RuntimeError("no compiler\nand a long log")
 
     monkeypatch.setattr(pytorch, "eager", broken)
-    result = measured(Case("rope", (1, 1, 2, 16), "fp32"), ["torch"])
+    result = measured(workload("rope", (1, 1, 2, 16), "fp32"), ["torch"])
     wrong, failed = result.faults["torch"]
     assert wrong.startswith("identity: error")
     assert failed == "RuntimeError: no compiler"
@@ -174,7 +181,7 @@ FRAMEWORK_CASE = ["bench", "--suite", "frameworks", "--case", "torch-rms_norm-12
 @pytest.mark.parametrize("operator", sorted({case.operator for case in FRAMEWORK_CASES}))
 def test_an_operator_is_timed_directly_in_the_graph_and_as_stock_layers(operator, short_turns):
     nodes = 3 if operator == "rms_norm" else 1
-    case = frameworks.OperatorCase("torch", Case(operator, SMALL[operator], "fp32"), nodes)
+    case = frameworks.OperatorCase("torch", workload(operator, SMALL[operator], "fp32"), nodes)
     result = frameworks.measure(case, rounds=1)
     times = {name: entry["median_us"] for name, entry in result["timings"].items()}
     assert result["faults"] == {}
@@ -197,9 +204,9 @@ def test_a_model_is_timed_before_and_after_patch(task, monkeypatch, capsys, shor
     ("in_graph_us", "disturbed", "met"), [(114, False, True), (116, False, False), (99, True, None)]
 )
 def test_the_overhead_is_judged_only_on_a_quiet_machine(in_graph_us, disturbed, met, monkeypatch):
-    monkeypatch.setattr(frameworks, "TARGET_SHAPE", SMALL["rms_norm"])
+    monkeypatch.setattr(norms, "TARGET_SHAPE", SMALL["rms_norm"])
     monkeypatch.setattr(timing, "_turn", lambda f: Turn(in_graph_us if f.name == "in graph" else 100, disturbed))
-    case = frameworks.OperatorCase("torch", Case("rms_norm", SMALL["rms_norm"], "fp32"))
+    case = frameworks.OperatorCase("torch", workload("rms_norm", SMALL["rms_norm"], "fp32"))
     assert frameworks.measure(case, rounds=1)["met"] is met
 
 

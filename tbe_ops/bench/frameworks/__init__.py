@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+DIRECT, IN_GRAPH, PATCHED, STOCK = "direct", "in graph", "patched", "stock"
+INFERENCE, TRAINING = "inference", "training"
+
 
 def chain(function: Callable[[Any], Any], nodes: int) -> Callable[[Any], Any]:
     """`function`, applied so many times to its own result."""

@@ -1,30 +1,31 @@
 """Whole Hugging Face models, without their heads, before and after `patch`. Random weights spare a download."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 import torch
 import transformers
 from torch.nn import functional
 
-from tbe_ops.bench.frameworks.suite import PATCHED, STOCK, TRAINING, ModelCase
+from tbe_ops.bench.frameworks import PATCHED, STOCK, TRAINING
 from tbe_ops.native import host
 from tbe_ops.torch import patch
 
 
-def contenders(case: ModelCase) -> dict[str, Callable[[], object]]:
+def contenders(settings: Mapping[str, Any], task: str, length: int) -> dict[str, Callable[[], object]]:
     torch.set_num_threads(host.thread_count())
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(**case.config)
-    stock = transformers.AutoModel.from_config(config).train(case.task == TRAINING)
+    config = transformers.AutoConfig.for_model(**settings)
+    stock = transformers.AutoModel.from_config(config).train(task == TRAINING)
     patched = copy.deepcopy(stock)
     patch(patched)
-    tokens = torch.randint(config.vocab_size, (1, case.tokens))
-    target = torch.randn(1, case.tokens, config.hidden_size)
+    tokens = torch.randint(config.vocab_size, (1, length))
+    target = torch.randn(1, length, config.hidden_size)
 
     def prepare(model: torch.nn.Module) -> Callable[[], object]:
-        if case.task == TRAINING:
+        if task == TRAINING:
             return partial(_train, model, torch.optim.SGD(model.parameters(), lr=1e-4), tokens, target)
         return partial(_infer, model, tokens)
 

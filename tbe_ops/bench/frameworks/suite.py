@@ -10,20 +10,17 @@ from typing import Any
 import numpy as np
 
 import tbe_ops as ops
-from tbe_ops.bench.cases import FRAMEWORK_CASES, Case, pick
-from tbe_ops.bench.frameworks import chain
+from tbe_ops.bench.cases import FRAMEWORK_CASES, pick
+from tbe_ops.bench.frameworks import DIRECT, IN_GRAPH, INFERENCE, PATCHED, STOCK, TRAINING, chain
 from tbe_ops.bench.measure import first_line, peer_faults
 from tbe_ops.bench.timing import Formulation, race
+from tbe_ops.core.workloads import Workload
 from tbe_ops.native import host
 from tbe_ops.operators.judging import expected_outputs
 from tbe_ops.operators.registry import operators
 
 SUITE = "frameworks"
 FRAMEWORKS = ("torch", "tensorflow", "mindspore")
-DIRECT, IN_GRAPH, PATCHED, STOCK = "direct", "in graph", "patched", "stock"
-INFERENCE, TRAINING = "inference", "training"
-# In a graph, an operator of this shape should cost at most so many times its direct call.
-TARGET_SHAPE, TARGET_OVERHEAD = (2048, 4096), 1.15
 
 Calls = Mapping[str, Callable[[], object]]
 
@@ -31,7 +28,7 @@ Calls = Mapping[str, Callable[[], object]]
 @dataclass(frozen=True)
 class OperatorCase:
     framework: str
-    case: Case
+    case: Workload
     nodes: int = 1  # in a chain, over which the framework's cost of running a graph at all is spread
 
     @property
@@ -73,7 +70,7 @@ class ModelCase:
     def prepare(self) -> tuple[Calls, None]:
         from tbe_ops.bench.frameworks import models
 
-        return models.contenders(self), None
+        return models.contenders(self.config, self.task, self.tokens), None
 
 
 _MODELS: dict[str, dict[str, Any]] = {
@@ -95,7 +92,7 @@ CASES: list[AnyCase] = [
         OperatorCase(framework, case, nodes)
         for framework in FRAMEWORKS
         for case in FRAMEWORK_CASES
-        for nodes in ([1, 8] if (case.operator, case.shape) == ("rms_norm", TARGET_SHAPE) else [1])
+        for nodes in case.chain_lengths
     ),
     *(ModelCase(name, config, task, 128) for name, config in _MODELS.items() for task in (INFERENCE, TRAINING)),
 ]
@@ -140,15 +137,15 @@ def measure(case: AnyCase, rounds: int) -> dict[str, Any]:
         return timings[first].median_us / timings[second].median_us if timings.keys() >= {first, second} else None
 
     overhead, disturbed = ratio(IN_GRAPH, DIRECT), any(timing.disturbed for timing in timings.values())
-    has_target = isinstance(case, OperatorCase) and case.case.shape == TARGET_SHAPE
+    target = case.case.target_overhead if isinstance(case, OperatorCase) else None
     return {
         "name": case.name,
         "operator": case.operator,
         "timings": {name: asdict(timing) for name, timing in timings.items()},
         "faults": faults,
         "overhead": overhead,
-        "target_overhead": TARGET_OVERHEAD if has_target else None,
-        "met": overhead <= TARGET_OVERHEAD if has_target and overhead and not disturbed else None,
+        "target_overhead": target,
+        "met": overhead <= target if target and overhead and not disturbed else None,
         "ratio": ratio(STOCK, PATCHED if isinstance(case, ModelCase) else IN_GRAPH),
         "disturbed": disturbed,
     }
