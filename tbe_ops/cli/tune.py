@@ -2,40 +2,35 @@
 
 import shlex
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from tbe_ops.cli.model_options import gelu_matmul_options
+from tbe_ops.cli.model_options import KernelCommands, format_tiles, pass_json_on
 from tbe_ops.cli.output import json_option, print_json, print_table
-from tbe_ops.cli.profile import Kernels, format_tiles, pass_json_on
 from tbe_ops.core.files import writable
 
-
-@click.group(cls=Kernels, subcommand_metavar="OPERATOR --shape ...")
-@json_option
-def tune(as_json: bool) -> None:
-    """Search a kernel's tilings on the cycle model."""
-    pass_json_on(as_json)
+if TYPE_CHECKING:
+    from tbe_ops.emulator.cycles.profile import Profiler
 
 
-@tune.command("gelu_matmul")
-@gelu_matmul_options
+@click.command()
 @click.option(
     "-o", "--output", metavar="FILE", type=Path, help="Add the result to this tuning file, for TBE_OPS_TUNING."
 )
 @json_option
-def _gelu_matmul(shape: tuple[int, int, int], soc: str, output: Path | None, as_json: bool, **options: Any) -> None:
-    """The tiles that are fastest at this M. A kernel built with them serves every M."""
+def _tune(profiler: "Profiler", output: Path | None, as_json: bool, **call: Any) -> None:
     from tbe_ops.emulator.cycles import tuning_file
-    from tbe_ops.operators.gelu_matmul import profile as gelu_matmul
+    from tbe_ops.emulator.cycles.search import search
 
     def log(tiles: Any, microseconds: float) -> None:
         click.echo(f"roughly {microseconds:,.0f} µs: {format_tiles(tiles._asdict())}", err=True)
 
     if output:
         tuning_file.read(writable(output))  # a file that cannot be added to is refused before the search
-    result = gelu_matmul.tune(gelu_matmul.Case(soc, *shape, **options), log)
+    assert profiler.tilings
+    with profiler.tilings(**call) as space:
+        result = search(space, log)
     tiles, default = result.tiles._asdict(), result.default_tiles._asdict()
     if output:
         tuning_file.merge(output, result.key, tiles)
@@ -56,3 +51,10 @@ def _gelu_matmul(shape: tuple[int, int, int], soc: str, output: Path | None, as_
         click.echo(f"To build with the best: export TBE_OPS_TUNING={shlex.quote(str(output.resolve()))}")
     else:
         click.echo("-o FILE saves the best for builds.")
+
+
+@click.group(cls=KernelCommands, template=_tune, summary=lambda profiler: profiler.tuning_summary)
+@json_option
+def tune(as_json: bool) -> None:
+    """Search a kernel's tilings on the cycle model."""
+    pass_json_on(as_json)

@@ -8,4 +8,13 @@ Shared code knows no operator by name. It asks `Operator.part` for these modules
     binding.py     optional: `bind(declaration, inputs, attributes)`, for storage formats or checks of values.
     torch_rules.py, tensorflow_rules.py, mindspore_rules.py
                    optional: the gradients in that framework. The adapter's gradients.py says how they are called.
+    onnx_patterns.py, onnx_function.py
+                   optional, for `fuse`: `ROOTS`, the node types that a pattern can end in, and `match(value)`; and a
+                   function for each operator, with its name, that spells it in standard nodes. See patterns/onnx/.
+    tensorflow_patterns.py
+                   optional, for `fuse`: `RECOGNISERS`, and `FRAGMENTS` that are only reported. See patterns/tensorflow/.
+    profile.py     optional: `PROFILERS`, for `tbe-ops profile` and `tune`. See emulator/cycles/profile.py.
+    benchmark.py   optional: `SUITES`, the workloads that `tbe-ops bench` times. See core/workloads.py.
+    torch_peers.py, onnx_peers.py, tensorflow_peers.py, mindspore_peers.py
+                   the rivals of those workloads. The last two are needed only for the frameworks suite.
 """

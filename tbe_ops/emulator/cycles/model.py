@@ -94,6 +94,13 @@ def time_launch(
     )
 
 
+def time_fastest(
+    traces: Iterable[Trace], tensor_bytes: Mapping[str, int], cached: Collection[str] = ()
+) -> ModelledLaunch:
+    timings = (time_launch(trace, tensor_bytes, cached=cached) for trace in traces)
+    return min(timings, key=lambda timing: timing.microseconds)
+
+
 def _has_work(instructions: Iterable[Instruction]) -> bool:
     """An idle block reads its tiling and may set up constants, but it multiplies and stores nothing."""
     return any(

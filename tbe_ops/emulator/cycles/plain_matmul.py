@@ -6,13 +6,13 @@ It stands for a built-in, so it has its operands as it likes them. One that is n
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from tbe_ops.core.chips import Chip
 from tbe_ops.emulator.aicore.trace import Trace
 from tbe_ops.emulator.cycles.costs import FRACTAL
-from tbe_ops.emulator.cycles.model import ModelledLaunch, built, time_launch
+from tbe_ops.emulator.cycles.model import ModelledLaunch, built, time_fastest
 from tbe_ops.emulator.emulation import current
 from tbe_ops.emulator.tbe.tik.control import PIPE_MTE2
 from tbe_ops.emulator.tbe.tik.program import BLOCK, TikProgram, round_up
@@ -46,9 +46,11 @@ class Tiling(NamedTuple):
 
 def fastest(product: Product, *, x_cached: bool = False) -> ModelledLaunch:
     """The best time among the promising tilings. Call it inside `emulate`."""
-    traces = (Trace(build(product, tiling)) for tiling in promising(product, current().chip))
-    timings = (time_launch(trace, {}, cached=["x"] * x_cached) for trace in traces)
-    return min(timings, key=lambda timing: timing.microseconds)
+    return time_fastest(traces(product), {}, cached=["x"] * x_cached)
+
+
+def traces(product: Product) -> Iterator[Trace]:
+    return (Trace(build(product, tiling)) for tiling in promising(product, current().chip))
 
 
 def promising(product: Product, chip: Chip) -> list[Tiling]:

@@ -1,11 +1,11 @@
 """Stand-alone float16 add and GELU in TIK: the model's yardsticks, never operators. Call these inside `emulate`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tbe_ops.emulator.aicore.trace import Trace
-from tbe_ops.emulator.cycles.model import ModelledLaunch, built, time_launch
+from tbe_ops.emulator.cycles.model import ModelledLaunch, built, time_fastest, time_launch
 from tbe_ops.emulator.emulation import current, load_impl
 from tbe_ops.emulator.tbe.tik.program import TikProgram
 
@@ -19,16 +19,19 @@ Stage = Callable[[Any, list[Any], Any], None]  # result, operands, repeats
 
 
 def time_add(count: int) -> ModelledLaunch:
-    return _time(build_add(count), count)
+    return time_launch(Trace(build_add(count)), tensor_bytes(count))
 
 
 def fastest_gelu(count: int, approximate: str) -> ModelledLaunch:
-    """The best over the piece length and, for short inputs, the number of cores."""
+    return time_fastest(gelu_traces(count, approximate), tensor_bytes(count))
+
+
+def gelu_traces(count: int, approximate: str) -> Iterator[Trace]:
+    """For each piece length and, for short inputs, each number of cores."""
     settings = {(_cores(count, share), piece) for share in (1024, 4096, 16384) for piece in GELU_PIECES}
     if count > 2**24:  # filling the pipeline no longer matters
         settings = {max(settings)}
-    timings = (_time(build_gelu(count, approximate, *setting), count) for setting in sorted(settings))
-    return min(timings, key=lambda timing: timing.microseconds)
+    return (Trace(build_gelu(count, approximate, *setting)) for setting in sorted(settings))
 
 
 def build_add(count: int) -> TikProgram:
@@ -58,8 +61,8 @@ def _cores(count: int, share: int) -> int:
     return min(math.ceil(count / share), chip.vector_cores if chip.cube_vector_split else chip.ai_cores)
 
 
-def _time(program: TikProgram, count: int) -> ModelledLaunch:
-    return time_launch(Trace(program), dict.fromkeys("abxy", 2 * count))
+def tensor_bytes(count: int) -> dict[str, int]:
+    return dict.fromkeys("abxy", 2 * count)
 
 
 def _build(

@@ -1,15 +1,37 @@
-"""What `tbe-ops profile` reports of any kernel."""
+"""What an operator offers to `tbe-ops profile` and `tbe-ops tune`, and what is reported of any kernel."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from tbe_ops.emulator.cycles.model import ModelledLaunch
+from tbe_ops.emulator.cycles.search import TilingSpace
 from tbe_ops.emulator.tbe.tik.program import TikProgram, capacities
 
 
 class Profile(NamedTuple):
     report: dict[str, Any]  # as `--json` prints it
     timing: ModelledLaunch
+
+
+class Setting(NamedTuple):
+    """An option of the commands, and a keyword argument of the profiler's functions."""
+
+    name: str
+    values: Sequence[str] | type  # choices, of which the first is the default; `bool` for a flag; or `int`
+    help: str
+
+
+class Profiler(NamedTuple):
+    """`PROFILERS` in an operator's profile.py has one by function name. Its functions take `soc, shape, **settings`."""
+
+    summary: str
+    axes: str  # of `--shape`, such as "M,K,N"
+    settings: Sequence[Setting]
+    profile: Callable[..., Profile]  # pays a `Budget` for all its launches before it times one
+    headlines: Mapping[str, tuple[str, str]]  # a label and a format for each of its own figures
+    tilings: Callable[..., AbstractContextManager[TilingSpace]] | None = None  # if it can be tuned
+    tuning_summary: str = ""
 
 
 def describe(

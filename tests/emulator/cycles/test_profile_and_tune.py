@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tbe_ops as ops
-from tbe_ops.emulator.cycles import tuning_file
+from tbe_ops.emulator.cycles import budget, model, tuning_file
 
 SMALL = ("gelu_matmul", "--shape", "256,512,512", "--soc", "Ascend910B2")
 FLAGSHIP = ("gelu_matmul", "--shape", "32768,4096,4096")
@@ -126,6 +126,32 @@ def test_the_timeline_and_the_trace(cli, report, tmp_path):
 def test_bad_input(cli, arguments, message):
     status, _, errors = cli(*arguments)
     assert status == 2 and message in errors
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "profile gelu_matmul --shape 1,268435456,1",
+        "profile gelu_matmul --shape 268435456,1,1",
+        "profile gelu_matmul --shape 1,1,268435456",
+        "profile rope --shape 1,268435456,1,2",
+        "profile rope --shape 1,1000000000,1,2 --positions",
+        "profile rope --shape 65536,65536,65536,2",
+        "tune gelu_matmul --shape 1,268435456,1",
+    ],
+)
+def test_too_much_work_is_refused_before_anything_is_timed(cli, monkeypatch, arguments):
+    monkeypatch.setattr(budget, "MAX_STEPS", 2**15)
+    monkeypatch.setattr(model, "_Core", None)
+    status, _, errors = cli(*arguments.split())
+    assert status == 2 and "past the model's limit" in errors
+
+
+def test_tune_leaves_out_the_trials_that_would_pass_the_limit(report, monkeypatch):
+    monkeypatch.setattr(budget, "MAX_STEPS", 2**11)
+    tuned = report("tune", *SMALL)
+    assert 1 <= tuned["tried"] <= 4
+    assert tuned["modelled_us"] <= tuned["default_us"]
 
 
 def test_a_tuned_tiling_is_saved_beside_others_and_then_built(report, tmp_path, monkeypatch):
