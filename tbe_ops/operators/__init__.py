@@ -12,7 +12,7 @@ Shared code knows no operator by name. It asks `Operator.part` for these modules
                    optional, for `fuse`: `ROOTS`, the node types that a pattern can end in, and `match(value)`; and a
                    function for each operator, with its name, that spells it in standard nodes. See patterns/onnx/.
     tensorflow_patterns.py
-                   optional, for `fuse`: `RECOGNISERS`, and `FRAGMENTS` that are only reported. See patterns/tensorflow/.
+                   optional, for `fuse`: `RECOGNISERS`, and `FRAGMENTS`, only reported. See patterns/tensorflow/.
     profile.py     optional: `PROFILERS`, for `tbe-ops profile` and `tune`. See emulator/cycles/profile.py.
     benchmark.py   optional: `SUITES`, the workloads that `tbe-ops bench` times. See core/workloads.py.
     torch_peers.py, onnx_peers.py, tensorflow_peers.py, mindspore_peers.py

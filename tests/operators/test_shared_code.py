@@ -15,8 +15,8 @@ LAYERS_AND_PATCHING = ["*/layers.py", "torch/patching.py", "torch/hugging_face.p
 
 
 def words(text):
-    """`FusedGeluMatMul` gives fused, gelu, mat, mul."""
-    return [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", text)]
+    """`FusedGeluMatMul` gives fused, gelu, mat, mul. Punctuation stays, to part one name from the next."""
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\W", text)]
 
 
 def named_operators(source):
@@ -35,6 +35,7 @@ def named_operators(source):
         ("kind == 'FusedGeluMatMul'", ["gelu_matmul"]),
         ("from a.rope import b", ["rope"]),
         ("RMSNorm()", ["rms_norm"]),
+        ("('Gelu', 'MatMul')", []),
         ("'Such as rope.'\nproperty  # layer_norm", []),
     ],
 )

@@ -1,4 +1,4 @@
-"""A bound on the model's own running time. The model follows every instruction of a core, so those are counted first."""
+"""A bound on the model's own running time. The model follows every instruction of a core, so it counts them."""
 
 from collections import Counter
 from itertools import islice
@@ -41,7 +41,8 @@ class Budget:
             raise
 
     def _steps(self, trace: Trace, block: int, times: int) -> float:
-        steps, weights, places = 0.0, {}, set()
+        steps, weights = 0.0, {}
+        places: set[object] = set()
         instructions = trace.instructions(block)
         while batch := list(islice(instructions, _BATCH)):
             in_workspace = set()
