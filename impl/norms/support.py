@@ -136,9 +136,10 @@ def _check_parameter_format(name: str, parameter: TensorInfo, x: TensorInfo, axe
             and _without_ones(parameter["shape"]) == _without_ones(view)
         )
     if not fits:
+        other_way = "give it x's format and rank, or " if blocked_axes.issubset(axes) else ""
         raise UnsupportedError(
             f"{name}, {_describe(parameter)}, is not stored in the order of axes {axes} of x, {_describe(x)}; "
-            f"give it x's format and rank, or give both in ND"
+            f"{other_way}give both in ND"
         )
 
 

@@ -10,12 +10,13 @@ import numpy as np
 from tbe_ops.backends import usage
 from tbe_ops.backends.cpu import kernels
 from tbe_ops.backends.cpu import launch as cpu
-from tbe_ops.core.arrays import as_array, dense
+from tbe_ops.core.arrays import as_array, dense, is_lazy, overlaps_itself
 from tbe_ops.core.binding import Arrays, Binding, Layout
 from tbe_ops.core.chips import find_chip
 from tbe_ops.core.declarations import Declaration, declarations
-from tbe_ops.core.errors import ArgumentError, in_call_of
+from tbe_ops.core.errors import ArgumentError, DtypeError, in_call_of
 from tbe_ops.core.formats import Tensor, holding
+from tbe_ops.core.interruptions import undisturbed
 
 # bind(declaration, *input layouts, *options) checks the arguments and works out the call.
 Bind = Callable[..., Binding]
@@ -56,7 +57,11 @@ class Dispatcher:
                 return holding(tensors[0], results) if type(tensors[0]) is Tensor else results
             return self._call_with_checks(tensors, options, out, backend, soc)
         except ArgumentError as error:
-            raise in_call_of(self._name, error, '{tensor}.astype("{dtype}")') from None
+            names = (declared.name for declared in self._declaration.inputs)
+            culprit = (
+                dict(zip(names, tensors, strict=True)).get(error.tensor) if isinstance(error, DtypeError) else None
+            )
+            raise in_call_of(self._name, error, _conversion(culprit)) from None
 
     def _call_with_checks(
         self, tensors: tuple[Any, ...], options: tuple[Any, ...], out: Any, backend: str, soc: str
@@ -93,6 +98,7 @@ class Dispatcher:
             )
         )
 
+    @undisturbed()
     def _resolve(
         self, layouts: tuple[Layout | None, ...], backend: str, soc: str, *options: Any
     ) -> tuple[Binding, cpu.Launch]:
@@ -124,6 +130,17 @@ class Dispatcher:
                 if array is not None and any(np.shares_memory(array, target) for target in wanted):
                     raise ArgumentError(f"out overlaps {declared.name}; this operator cannot work in place")
         return targets
+
+
+def _conversion(tensor: Any) -> str:
+    """How the caller gives this kind of tensor another dtype."""
+    if isinstance(tensor, Tensor):
+        return 'dataclasses.replace({tensor}, data={tensor}.data.astype("{dtype}"))'
+    if hasattr(tensor, "astype"):
+        return '{tensor}.astype("{dtype}")'
+    if hasattr(tensor, "resolve_neg"):
+        return "{tensor}.to(torch.{dtype})"
+    return 'ops.to_nd({tensor}).astype("{dtype}")'
 
 
 def _unwrap(tensors: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[object, ...]]:
@@ -169,6 +186,8 @@ def _spread(out: Any, count: int) -> tuple[Any, ...]:
 
 
 def _check_target(given: Any, layout: Layout) -> np.ndarray:
+    if is_lazy(given):
+        raise ArgumentError("out is a lazily negated or conjugated view; pass a plain tensor, as from torch.empty")
     array, found = _describe(given, "out")
     if found.dtype != layout.dtype or array.shape != layout.storage_shape:
         raise ArgumentError(
@@ -178,6 +197,8 @@ def _check_target(given: Any, layout: Layout) -> np.ndarray:
         raise ArgumentError(f"out is {found.shape} in {found.format}; it must be {layout.shape} in {layout.format}")
     if not array.flags.writeable:
         raise ArgumentError("out is read-only")
+    if overlaps_itself(array):
+        raise ArgumentError("out overlaps itself, as an expanded view does; pass an array with room for every element")
     return array
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import click
 
-from tbe_ops.cli.output import json_option, print_json
+from tbe_ops.cli.output import OutputFile, json_option, print_json
 from tbe_ops.core.chips import Chip, find_chip
 from tbe_ops.core.errors import ArgumentError
 from tbe_ops.core.files import writable
@@ -24,9 +24,7 @@ _SUFFIXES = {"onnx": ".onnx", "tensorflow": ".pb"}
 @click.command()
 @click.argument("model", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.argument("extra", metavar="[-- ATC_OPTION...]", nargs=-1)
-@click.option(
-    "-o", "--output", required=True, type=click.Path(dir_okay=False, path_type=Path), help="The .om to write."
-)
+@click.option("-o", "--output", required=True, type=OutputFile(), help="The .om to write.")
 @click.option("--soc", metavar="CHIP", required=True, help="The chip to compile for, such as Ascend310P3.")
 @click.option(
     "--input-shape",

@@ -1,7 +1,8 @@
 """`tbe-ops doctor`."""
 
+import os
 import platform
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -32,25 +33,40 @@ _FRAMEWORKS = {
 def doctor(as_json: bool) -> None:
     """Show the CPU, kernel cache, CANN, vendor package and frameworks found here.
 
-    The exit status is 1 if something that the CPU backend needs is missing. CANN and the frameworks are optional.
+    The exit status is 1 if something that the CPU backend needs is missing, or if CC, CXX or a TBE_OPS_ variable
+    has a value that cannot be used. CANN and the frameworks are optional.
     """
     from tbe_ops.native import cache, host
+
+    problems: list[str] = []
+
+    def attempt(look: Callable[[], Any]) -> Any:
+        try:
+            return look()
+        except (ArgumentError, ToolchainError, OSError) as error:
+            problems.append(str(error))
+            return None
 
     report: dict[str, Any] = {
         "version": __version__,
         "python": platform.python_version(),
-        "cpu": host.describe(),
-        "cache": cache.describe(),
+        "cpu": host.describe(problems),
+        "cache": attempt(cache.describe),
         "libraries": {name: _version([name]) for name in _LIBRARIES},
-        "cann": _find_cann(),
+        "cann": attempt(_find_cann),
         "package": _find_package(),
         "frameworks": {name: _version([name, *others]) for name, others in _FRAMEWORKS.items()},
     }
-    problems = [f"{name} is not installed" for name, version in report["libraries"].items() if version is None]
-    if report["cpu"]["c_compiler"] is None:
-        problems.append("no C compiler found: install gcc or clang, or name one in CC")
+    problems += [f"{name} is not installed" for name, version in report["libraries"].items() if version is None]
+    if report["cpu"]["c_compiler"]:
+        attempt(lambda: host.check_compiler("C"))
+    if os.environ.get("CXX"):
+        attempt(lambda: host.check_compiler("C++"))
+    attempt(_check_tuning_file)
     advice = report["cann"] and numpy_advice(Path(report["cann"]["path"]))
     notes = [advice] if advice else []
+    if report["cache"] and (obstacle := cache.obstacle()):
+        (problems if os.environ.get("TBE_OPS_CACHE") else notes).append(obstacle)
 
     if as_json:
         print_json(report | {"notes": notes, "problems": problems})
@@ -73,6 +89,18 @@ def _rows(report: dict[str, Any]) -> Iterable[list[str]]:
 def _version(distributions: Iterable[str]) -> str | None:
     """Read from metadata, since importing a framework takes seconds."""
     return next((found.version for name in distributions for found in metadata.distributions(name=name)), None)
+
+
+def _check_tuning_file() -> None:
+    from tbe_ops.emulator.cycles import tuning_file
+
+    if setting := os.environ.get("TBE_OPS_TUNING"):
+        if not os.path.isfile(setting):
+            raise ArgumentError(f"TBE_OPS_TUNING is {setting!r}, which is not a file")
+        try:
+            tuning_file.read(Path(setting))
+        except ArgumentError as error:
+            raise ArgumentError(f"TBE_OPS_TUNING: {error}") from None
 
 
 def _find_cann() -> dict[str, str | None] | None:

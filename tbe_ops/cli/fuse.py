@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from tbe_ops import fusion as graph
-from tbe_ops.cli.output import FAILED, json_option, print_json, print_table
+from tbe_ops.cli.output import FAILED, OutputFile, json_option, print_json, print_table
 from tbe_ops.core.errors import ArgumentError
 from tbe_ops.core.files import writable
 from tbe_ops.fusion.fused_nodes import check_well_formed
@@ -15,7 +15,7 @@ from tbe_ops.fusion.report import AlreadyFusedError
 
 @click.command()
 @click.argument("model", type=click.Path(path_type=Path))
-@click.option("-o", "--output", required=True, type=click.Path(path_type=Path), help="Where to write the fused model.")
+@click.option("-o", "--output", required=True, type=OutputFile(), help="Where to write the fused model.")
 @click.option(
     "--for", "target", type=click.Choice(graph.TARGETS), default="atc", show_default=True, help="What will read it."
 )

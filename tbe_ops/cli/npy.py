@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from tbe_ops.core.errors import ArgumentError
-from tbe_ops.core.files import replacing
+from tbe_ops.core.files import replacing, writable
 
 # The format has no name for bfloat16: `numpy.save` writes it as two opaque bytes.
 _SAVED_BFLOAT16 = np.dtype("V2")
@@ -60,8 +60,5 @@ def save(arrays: Mapping[Path, np.ndarray]) -> None:
     """No file is replaced until all have been written."""
     with ExitStack() as drafts:
         for path, array in arrays.items():
-            try:
-                with drafts.enter_context(replacing(path.resolve())).open("wb") as file:
-                    np.save(file, array, allow_pickle=False)
-            except OSError as error:
-                raise OSError(f"cannot write {path}: {error.strerror or error}") from error
+            with drafts.enter_context(replacing(writable(path))).open("wb") as file:
+                np.save(file, array, allow_pickle=False)

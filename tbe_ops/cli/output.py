@@ -8,17 +8,26 @@ import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import click
 
 from tbe_ops.core.errors import ArgumentError, ToolchainError
+from tbe_ops.core.files import file_path
 
 FAILED = 1
 BAD_INPUT = 2
 INTERRUPTED = 130
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON on standard output.")
+
+
+class OutputFile(click.ParamType):
+    name = "file"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Path:
+        return file_path(value)
 
 
 def print_json(document: Any) -> None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tbe_ops.cli.model_options import KernelCommands, format_tiles, pass_json_on
-from tbe_ops.cli.output import json_option, print_json, print_table
+from tbe_ops.cli.output import OutputFile, json_option, print_json, print_table
 from tbe_ops.core.files import check_outputs
 
 if TYPE_CHECKING:
@@ -17,8 +17,8 @@ _CAUSES = {"bottleneck": ("Bottleneck", "{}"), "cores": ("Cores at work", "{}")}
 
 
 @click.command()
-@click.option("--timeline", metavar="FILE", type=Path, help="Draw the busiest core's pipes in this SVG file.")
-@click.option("--trace", metavar="FILE", type=Path, help="Write its instructions as JSON for ui.perfetto.dev.")
+@click.option("--timeline", metavar="FILE", type=OutputFile(), help="Draw the busiest core's pipes in this SVG file.")
+@click.option("--trace", metavar="FILE", type=OutputFile(), help="Write its instructions as JSON for ui.perfetto.dev.")
 @json_option
 def _profile(profiler: "Profiler", timeline: Path | None, trace: Path | None, as_json: bool, **call: Any) -> None:
     from tbe_ops.emulator.cycles.timeline import write_picture, write_trace

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tbe_ops.cli.output import json_option, print_json
+from tbe_ops.cli.output import OutputFile, json_option, print_json
 from tbe_ops.core.errors import ArgumentError
 from tbe_ops.core.files import check_outputs
 
@@ -63,7 +63,7 @@ def _command(operator: "Operator") -> click.Command:
         click.Option(
             ["-o", "--output", "outputs"],
             metavar="FILE",
-            type=Path,
+            type=OutputFile(),
             multiple=True,
             required=True,
             help=f"Where to write {', and if repeated, '.join(tensor.name for tensor in declaration.outputs)}.",

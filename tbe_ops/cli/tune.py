@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tbe_ops.cli.model_options import KernelCommands, format_tiles, pass_json_on
-from tbe_ops.cli.output import json_option, print_json, print_table
+from tbe_ops.cli.output import OutputFile, json_option, print_json, print_table
 from tbe_ops.core.files import writable
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.option(
-    "-o", "--output", metavar="FILE", type=Path, help="Add the result to this tuning file, for TBE_OPS_TUNING."
+    "-o", "--output", metavar="FILE", type=OutputFile(), help="Add the result to this tuning file, for TBE_OPS_TUNING."
 )
 @json_option
 def _tune(profiler: "Profiler", output: Path | None, as_json: bool, **call: Any) -> None:

@@ -1,12 +1,14 @@
 """Getting a NumPy array from whatever a caller passes."""
 
 import ctypes
+import functools
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from tbe_ops.core.errors import ArgumentError
+from tbe_ops.core.interruptions import undisturbed
 
 FLOAT_DTYPES = ("float16", "bfloat16", "float32")
 
@@ -20,7 +22,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 def as_array(value: Any, name: str) -> np.ndarray:
-    """A view of `value`, never a copy."""
+    """A view of `value`. Only a tensor whose memory does not hold its values is copied."""
     if isinstance(value, np.ma.MaskedArray):
         raise ArgumentError(f"{name} is a masked array, whose mask would be ignored; pass {name}.filled(...)")
     if isinstance(value, np.ndarray):
@@ -30,6 +32,8 @@ def as_array(value: Any, name: str) -> np.ndarray:
             f"{name} is {'None' if value is None else f'a {type(value).__name__}'}; "
             "it must be a NumPy array, an ops.Tensor or an object with __dlpack__"
         )
+    if is_lazy(value):
+        value = value.resolve_conj().resolve_neg()
     try:
         if value.__dlpack_device__()[0] not in (_DLPACK_CPU, _DLPACK_PINNED):
             raise BufferError("it is not in host memory; copy it to the CPU first")
@@ -39,6 +43,19 @@ def as_array(value: Any, name: str) -> np.ndarray:
             return _bfloat16_from_dlpack(value)
     except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
         raise ArgumentError(f"{name} cannot be read through DLPack: {error}") from error
+
+
+def is_lazy(value: Any) -> bool:
+    """Whether it is a PyTorch view that is negated or conjugated only by a flag, of which DLPack says nothing."""
+    return hasattr(value, "resolve_neg") and (value.is_neg() or value.is_conj())
+
+
+def overlaps_itself(array: np.ndarray) -> bool:
+    """Two elements that share memory first differ on some axis, and can be shifted to 0 on it and on those before."""
+    if array.flags.forc:
+        return False
+    parts = (array[(0,) * axis] for axis in range(array.ndim))
+    return any(np.shares_memory(part[:1], part[1:]) for part in parts)
 
 
 def dense(array: np.ndarray) -> np.ndarray:
@@ -57,6 +74,8 @@ def float_dtype(dtype: Any, name: str) -> np.dtype:
     raise ArgumentError(f"{name} is {dtype!r}; it must be one of {', '.join(FLOAT_DTYPES)}")
 
 
+@functools.cache
+@undisturbed()
 def bfloat16() -> np.dtype:
     import ml_dtypes  # takes longer than all the rest of `import tbe_ops`
 

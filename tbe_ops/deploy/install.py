@@ -1,6 +1,5 @@
 """Putting the vendor package into CANN's operator library, taking it out, and finding it there."""
 
-import fcntl
 import json
 import os
 import shutil
@@ -10,7 +9,7 @@ from pathlib import Path
 
 from tbe_ops.core.chips import Chip
 from tbe_ops.core.errors import ArgumentError, ToolchainError
-from tbe_ops.core.files import exchange
+from tbe_ops.core.files import exchange, keep_permissions, locked, writing
 from tbe_ops.deploy.custom_opp_path import CUSTOM_PATH, entries, refusal
 from tbe_ops.deploy.load_priority import encoding_warning, read_priority, why_unloaded, write_priority
 from tbe_ops.deploy.package import (
@@ -47,6 +46,7 @@ def install_package(vendor: Path, opp: Path) -> Path:
         for path in (staged, *staged.rglob("*")):  # one user installs, and others convert
             if not path.is_symlink():
                 path.chmod(0o755 if path.is_dir() or path.suffix in (".so", ".sh") else 0o644)
+        keep_permissions(target, staged)
         exchange(staged, target)
         try:
             write_priority(config, priority if VENDOR in priority else [VENDOR, *priority])
@@ -142,15 +142,14 @@ def _locked_vendors(opp: Path) -> Iterator[tuple[Path, Path]]:
         if not vendors.is_dir():
             vendors.mkdir(exist_ok=True)
             vendors.chmod(0o755)
-        lock = os.open(vendors, os.O_RDONLY)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with locked(vendors):
             shutil.rmtree(scratch, ignore_errors=True)  # of an installer that was killed
             scratch.mkdir()
-            yield vendors, scratch
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
-            os.close(lock)
+            try:
+                with writing(vendors / VENDOR, scratch):
+                    yield vendors, scratch
+            finally:
+                shutil.rmtree(scratch, ignore_errors=True)
     except PermissionError as error:
         raise ToolchainError(
             f"no permission for {error.filename}. Run this as the user who installed CANN, or leave CANN as it is: "

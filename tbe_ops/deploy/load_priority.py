@@ -2,7 +2,6 @@
 
 import codecs
 import re
-import shutil
 from pathlib import Path
 
 from tbe_ops.core.errors import ArgumentError
@@ -68,11 +67,8 @@ def write_priority(config: Path, names: list[str]) -> None:
         return
     # Even with no names: `tbe` fails to import if line 1 has no "=" (op_tiling.py, in CANN 8.1).
     lines.insert(0, f"load_priority={','.join(names)}")
-    with replacing(config.resolve()) as draft:
+    with replacing(config.resolve(), mode=None if config.exists() else 0o644) as draft:
         draft.write_bytes("".join(f"{line}\n" for line in lines).encode(errors="surrogateescape"))
-        draft.chmod(0o644)
-        if config.exists():
-            shutil.copymode(config, draft)
 
 
 def _read(config: Path) -> tuple[list[str], int | None]:

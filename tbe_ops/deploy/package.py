@@ -12,7 +12,7 @@ from typing import Any
 from tbe_ops.core.chips import CHIPS
 from tbe_ops.core.declarations import declarations
 from tbe_ops.core.errors import ArgumentError, ToolchainError
-from tbe_ops.core.files import exchange
+from tbe_ops.core.files import exchange, keep_permissions, writing
 from tbe_ops.core.locations import IMPL
 from tbe_ops.deploy.cases import write_cases
 from tbe_ops.deploy.op_info import chip_entries
@@ -48,11 +48,12 @@ def write_package(directory: Path, *, toolkit: Path | None) -> Path:
         scratch = tempfile.TemporaryDirectory(prefix=f".{VENDOR}-", dir=vendor.parent)
     except OSError as error:
         raise ArgumentError(f"cannot write in {vendor.parent}: {error.strerror}") from error
-    with scratch:
+    with scratch, writing(vendor, Path(scratch.name)):
         draft = Path(scratch.name, VENDOR)
         _write_tree(draft)
         if toolkit is not None:
             _compile(draft, toolkit)
+        keep_permissions(vendor, draft)
         exchange(draft, vendor)
     return vendor
 

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from tbe_ops.core.interruptions import undisturbed
+
 __all__ = ["structural_hash", "te", "tirx", "tvm"]
 
 _NO_TORCH_BRIDGE = "TVM_FFI_DISABLE_TORCH_C_DLPACK"
@@ -40,7 +42,7 @@ def _contained() -> Iterator[None]:
             os.environ.pop(_NO_TORCH_BRIDGE, None)
 
 
-with _contained():
+with undisturbed(), _contained():
     import tvm
     from tvm import te, tirx
     from tvm_ffi import structural_hash

@@ -8,7 +8,7 @@ from types import ModuleType
 
 from tbe_ops.core.chips import find_chip
 from tbe_ops.core.errors import ArgumentError, ToolchainError
-from tbe_ops.core.files import writable
+from tbe_ops.core.files import file_path, writable
 from tbe_ops.fusion.report import NearMiss, Report, Verification
 
 __all__ = ["NearMiss", "Report", "Verification", "fuse"]
@@ -34,7 +34,7 @@ def fuse(
     is fused. With `verify`, both models are run; if they differ, `report.verification.passed` is false and nothing
     is written.
     """
-    model, output = Path(model), Path(output)
+    model, output = Path(model), file_path(output)
     if target not in TARGETS:
         raise ArgumentError(f"target is {target!r}; it must be {' or '.join(map(repr, TARGETS))}")
     soc = None if soc is None else find_chip(soc).name

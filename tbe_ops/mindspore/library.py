@@ -2,9 +2,7 @@
 
 import atexit
 import ctypes
-import fcntl
 import mmap
-import os
 import platform
 import re
 import shutil
@@ -18,7 +16,7 @@ from mindspore._c_expression.typing import type_to_type_id
 from tbe_ops import bridge
 from tbe_ops.core.declarations import DTYPES, declarations
 from tbe_ops.core.errors import ToolchainError
-from tbe_ops.core.files import replacing
+from tbe_ops.core.files import locked, replacing
 from tbe_ops.core.locations import IMPL, PACKAGE
 from tbe_ops.deploy import sources
 from tbe_ops.native import cache, host
@@ -45,16 +43,11 @@ def _publish(built: Path) -> Path:
     # MindSpore opens the real path. The loader knows an open library by that name, so this process keeps its own
     # build when another release replaces the file. The lock keeps that from happening before it is open.
     path, content = folder.resolve() / _NAME, built.read_bytes()
-    lock = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with locked(folder):
         if not path.is_file() or path.read_bytes() != content:
-            with replacing(path) as draft:
+            with replacing(path, mode=0o600) as draft:
                 draft.write_bytes(content)
-                draft.chmod(0o600)
         ctypes.CDLL(str(path))
-    finally:
-        os.close(lock)
     return path
 
 

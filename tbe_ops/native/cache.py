@@ -14,8 +14,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from tbe_ops.core.errors import ToolchainError
+from tbe_ops.core.errors import ArgumentError, ToolchainError
 from tbe_ops.core.files import replacing
+from tbe_ops.core.interruptions import undisturbed
 
 Loaded = TypeVar("Loaded")
 
@@ -23,11 +24,16 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def directory() -> Path:
-    if chosen := os.environ.get("TBE_OPS_CACHE"):
-        root = Path(chosen).expanduser()
-    else:
-        root = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "tbe-ops"
-    return root.absolute() / f"kernels-{os.geteuid()}"
+    chosen = os.environ.get("TBE_OPS_CACHE", "").strip()
+    root = chosen or os.path.join(os.environ.get("XDG_CACHE_HOME", "").strip() or "~/.cache", "tbe-ops")
+    try:
+        return Path(root).expanduser().absolute() / f"kernels-{os.geteuid()}"
+    except (RuntimeError, FileNotFoundError) as error:
+        lacking = "home" if isinstance(error, RuntimeError) else "working"
+        raise ArgumentError(
+            f"the kernel cache {root!r} is in a {lacking} folder that does not exist; "
+            "set TBE_OPS_CACHE to an absolute path"
+        ) from None
 
 
 @functools.cache
@@ -41,6 +47,7 @@ def source_digest(*folders: Path) -> str:
     return digest.hexdigest()
 
 
+@undisturbed()
 def fetch(label: str, key: object, build: Callable[[Path], None], load: Callable[[Path], Loaded]) -> Loaded:
     """Load the library for `key`, after `build` has written it if the cache has no intact copy."""
     entry = directory() / f"{label}-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.so"
@@ -56,8 +63,13 @@ def fetch(label: str, key: object, build: Callable[[Path], None], load: Callable
 
 
 def describe() -> dict[str, object]:
-    entries = list(directory().glob("[!.]*.so"))
+    entries = list(directory().glob("[!.]*.so")) if os.path.isdir(directory()) else []
     return {"path": str(directory()), "kernels": len(entries), "bytes": sum(path.stat().st_size for path in entries)}
+
+
+def obstacle() -> str | None:
+    """Why nothing can be stored, found by trying."""
+    return _try_writing(directory(), lambda: tempfile.TemporaryFile(dir=directory()).close())
 
 
 def _seal(entry: Path, library: bytes) -> bytes:
@@ -81,19 +93,24 @@ def _is_intact(entry: Path) -> bool:
 
 
 def _store(library: bytes, entry: Path) -> bool:
-    try:
-        entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not _is_private(entry.parent):
-            raise PermissionError("other users can write to it")
-        with replacing(entry) as draft:
+    def write() -> None:
+        with replacing(entry, mode=0o600) as draft:
             draft.write_bytes(library + _seal(entry, library))
-            draft.chmod(0o600)
+
+    if failure := _try_writing(entry.parent, write):
+        warnings.warn(failure, RuntimeWarning, stacklevel=1)
+    return not failure
+
+
+def _try_writing(folder: Path, write: Callable[[], None]) -> str | None:
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not _is_private(folder):
+            raise PermissionError("other users can write to it")
+        write()
     except OSError as error:
-        warnings.warn(
-            f"the kernel cache {entry.parent} is unusable ({error.strerror or error}), so kernels are compiled anew "
-            "in each process; set TBE_OPS_CACHE to move it",
-            RuntimeWarning,
-            stacklevel=1,
+        return (
+            f"the kernel cache {folder} is unusable ({error.strerror or error}), so kernels are compiled anew "
+            "in each process; set TBE_OPS_CACHE to move it"
         )
-        return False
-    return True
+    return None

@@ -6,11 +6,13 @@ import platform
 import shlex
 import shutil
 import subprocess
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from tbe_ops.core.errors import ArgumentError, ToolchainError
+from tbe_ops.core.interruptions import interruptible
 
 MAX_THREADS = 256  # the size of the pool in native/runtime.c
 _COMPILERS = {"C": ("CC", "cc", "gcc", "clang"), "C++": ("CXX", "c++", "g++", "clang++")}
@@ -69,36 +71,66 @@ def thread_count() -> int:
     setting = os.environ.get("TBE_OPS_THREADS", "").strip()
     if not setting:
         return min(len(os.sched_getaffinity(0)), MAX_THREADS)
-    if not setting.isdecimal() or not 1 <= int(setting) <= MAX_THREADS:
+    if not setting.isdecimal() or len(setting) > 9 or not 1 <= int(setting) <= MAX_THREADS:
         raise ArgumentError(f"TBE_OPS_THREADS is {setting!r}; it must be a whole number from 1 to {MAX_THREADS}")
     return int(setting)
 
 
-def find_compiler(language: str = "C") -> list[str] | None:
+def find_compiler(language: str = "C") -> list[str]:
     """The command in `CC` or `CXX`, or else the first such compiler on the path."""
     variable, *usual = _COMPILERS[language]
-    named = shlex.split(os.environ.get(variable, ""))
-    candidates = [named] if named else [[name] for name in usual]
-    return next((command for command in candidates if shutil.which(command[0])), None)
+    try:
+        named = shlex.split(os.environ.get(variable, ""))
+    except ValueError as error:
+        raise ToolchainError(f"{_setting(language)}, which is not a command: {str(error).lower()}") from None
+    for command in [named] if named else [[name] for name in usual]:
+        if shutil.which(command[0]):
+            return command
+    remedy = f"install {usual[1]} or {usual[2]}, or name one in {variable}"
+    if named:
+        remedy = f"{_setting(language)}, and there is no program {named[0]!r}; correct or unset {variable}"
+    raise ToolchainError(f"no {language} compiler found: {remedy}")
+
+
+def _setting(language: str) -> str:
+    variable = _COMPILERS[language][0]
+    return f"{variable} is {os.environ[variable]!r}" if os.environ.get(variable) else f"{variable} is not set"
 
 
 def link_library(arguments: Sequence[str | Path], library: Path, language: str = "C") -> None:
     """Make a shared library from sources or object files."""
-    compiler = find_compiler(language)
-    if compiler is None:
-        variable, _, gnu, clang = _COMPILERS[language]
-        raise ToolchainError(f"no {language} compiler found: install {gnu} or {clang}, or name one in {variable}")
-    command = [*compiler, "-shared", "-fPIC", "-O2", *map(str, arguments), "-o", str(library)]
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-    if result.returncode:
-        raise ToolchainError(f"{shlex.join(command)} failed:\n{result.stderr.strip()}")
+    command = [*find_compiler(language), "-shared", "-fPIC", "-O2", *map(str, arguments), "-o", str(library)]
+    failed = f"the {language} compiler failed ({_setting(language)}): {shlex.join(command)}"
+    try:
+        with interruptible():
+            result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise ToolchainError(f"{failed}\nIt cannot be run: {error.strerror}") from None
+    if result.returncode or not library.is_file():
+        raise ToolchainError(f"{failed}\n{result.stderr.strip() or 'It wrote no library.'}")
 
 
-def describe() -> dict[str, object]:
-    compiler = find_compiler()
-    return {
-        "name": _cpuinfo().get("model name", platform.machine()),
-        "features": instruction_set().name,
-        "threads": thread_count(),
-        "c_compiler": shlex.join(compiler) if compiler else None,
+def check_compiler(language: str) -> None:
+    """Build a library of one function."""
+    with tempfile.TemporaryDirectory(prefix="tbe-ops-") as scratch:
+        source = Path(scratch, "probe.c" if language == "C" else "probe.cc")
+        source.write_text("int probe(void) { return 0; }\n", encoding="ascii")
+        link_library([source], source.with_suffix(".so"), language)
+
+
+def describe(problems: list[str] | None = None) -> dict[str, object]:
+    """What cannot be found is None, and the reason is added to `problems`."""
+    found: dict[str, object] = {"name": _cpuinfo().get("model name", platform.machine())}
+    looks: dict[str, Callable[[], object]] = {
+        "features": lambda: instruction_set().name,
+        "threads": thread_count,
+        "c_compiler": lambda: shlex.join(find_compiler()),
     }
+    for item, look in looks.items():
+        try:
+            found[item] = look()
+        except (ArgumentError, ToolchainError) as error:
+            found[item] = None
+            if problems is not None:
+                problems.append(str(error))
+    return found

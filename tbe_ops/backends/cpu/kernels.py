@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import importlib.util
-import os
 import platform
 import sysconfig
 import threading
@@ -16,6 +15,7 @@ from types import ModuleType
 import numpy as np
 
 from tbe_ops.core.errors import ToolchainError
+from tbe_ops.core.interruptions import undisturbed
 from tbe_ops.core.kernel_spec import KernelSpec
 from tbe_ops.core.locations import IMPL, PACKAGE
 from tbe_ops.native import cache, host
@@ -34,7 +34,7 @@ class Kernel:
 
 _kernels: dict[KernelSpec, Kernel] = {}
 _compilations = 0
-_lock = threading.RLock()
+_lock = threading.RLock()  # taken only inside `undisturbed`, so that no forked child finds it held
 
 
 def compilation_count() -> int:
@@ -46,19 +46,20 @@ def compilation_count() -> int:
 def compiling() -> Iterator[None]:
     """One compilation at a time, counted."""
     global _compilations
-    with _lock:
+    with undisturbed(), _lock:
         yield
         _compilations += 1
 
 
 def kernel_for(spec: KernelSpec) -> Kernel:
     if spec not in _kernels:
-        with _lock:
+        with undisturbed(), _lock:
             if spec not in _kernels:
                 _kernels[spec] = fetch_kernel(spec, load_kernel)
     return _kernels[spec]
 
 
+@undisturbed()
 def fetch_kernel(spec: KernelSpec, load: Callable[[Path], cache.Loaded]) -> cache.Loaded:
     return cache.fetch(spec.stem, (spec, toolchain_key()), functools.partial(_compile, spec), load)
 
@@ -68,9 +69,10 @@ def load_kernel(library: Path) -> Kernel:
     return Kernel(*(ctypes.cast(loaded[name], ctypes.c_void_p).value or 0 for name in ("plan", "run")))
 
 
+@functools.cache
 def launcher() -> ModuleType:
     """The extension module in native/launcher.c, built on first use."""
-    with _lock:
+    with undisturbed(), _lock:  # racing threads must get the same module
         return _launcher()
 
 
@@ -114,12 +116,3 @@ def _compile(spec: KernelSpec, library: Path) -> None:
 
     with compiling():
         compile_kernel(spec, host.instruction_set(), library)
-
-
-def _renew_lock() -> None:
-    """A forked child does not have the thread that may have held it."""
-    global _lock
-    _lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_renew_lock)

@@ -14,6 +14,7 @@ from tbe_ops.core.binding import Binding, Layout
 from tbe_ops.core.chips import Chip
 from tbe_ops.core.declarations import Declaration, refusing
 from tbe_ops.core.errors import ArgumentError
+from tbe_ops.core.interruptions import undisturbed
 from tbe_ops.emulator import emulate, load_impl
 
 Descriptor = dict[str, Any]
@@ -26,6 +27,7 @@ class Launchable:
     tensor_bytes: list[int]  # of the inputs that are given, then of the outputs
 
 
+@undisturbed()
 def build(
     declaration: Declaration, layouts: Sequence[Layout | None], binding: Binding, chip: Chip, *, dynamic: bool = True
 ) -> Launchable:
@@ -60,6 +62,7 @@ def cann_arguments(
     raise ArgumentError(reasons[0])
 
 
+@undisturbed()
 def chip_refusal(declaration: Declaration, arguments: Sequence[Any], chip: Chip) -> str | None:
     """What `check_supported` has against the tensors' descriptors and the attributes, if anything."""
     if chip.short_name in declaration.lacking_families:

@@ -10,6 +10,7 @@ from tbe_ops.backends.sim.binaries import Launchable, build
 from tbe_ops.core.binding import Arrays, Binding, Layout
 from tbe_ops.core.chips import Chip
 from tbe_ops.core.declarations import Declaration
+from tbe_ops.core.interruptions import undisturbed
 from tbe_ops.emulator.aicore.simulator import simulate
 from tbe_ops.emulator.tbe.tik.program import TikProgram
 
@@ -27,8 +28,9 @@ def prepare(
         if built and isinstance(built.program, TikProgram):
             run_program(built, given, results)
         elif built:
-            from tbe_ops.backends.sim.arguments import match  # these import TVM
-            from tbe_ops.backends.sim.graphs import run_graph
+            with undisturbed():
+                from tbe_ops.backends.sim.arguments import match  # these import TVM
+                from tbe_ops.backends.sim.graphs import run_graph
 
             run_graph(match(built.program, given, storage_checked=True), results)
         counters[:] += (1, binding.rows, time.perf_counter_ns() - start)

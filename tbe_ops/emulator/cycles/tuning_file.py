@@ -5,10 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from tbe_ops.core.errors import ArgumentError
-from tbe_ops.core.files import replacing
+from tbe_ops.core.files import locked, replacing
 
 VERSION = 1
 
@@ -30,7 +28,7 @@ def read(path: Path) -> dict[str, Any]:
 def merge(path: Path, key: str, tiles: Mapping[str, Any]) -> None:
     """Keep every other entry, also those that another process adds meanwhile."""
     path = path.resolve()
-    with FileLock(path.with_name(f".{path.name}.lock")):
+    with locked(path.parent):
         content = read(path)
         content["tilings"][key] = dict(tiles)
         with replacing(path) as draft:

@@ -13,7 +13,7 @@ import onnx
 from onnxscript import ir
 
 from tbe_ops.core.errors import ArgumentError
-from tbe_ops.core.files import replacing
+from tbe_ops.core.files import keep_permissions, replacing, writing
 
 OPSETS = range(11, 24)  # those for which the vendor package registers a parser
 
@@ -117,7 +117,8 @@ def _copy_external_data(proto: Any, original: Path, output: Path) -> Path | None
     draft = output.with_name(f".{os.urandom(6).hex()}.data")
     digest, extents = hashlib.sha256(), []
     try:
-        with draft.open("wb") as copy:
+        with writing(output, draft), draft.open("wb") as copy:
+            keep_permissions(output, draft)  # a private model's weights are private too
             for tensor in tensors:
                 path, offset, length = _extent(tensor, original)
                 if path == output.resolve():
