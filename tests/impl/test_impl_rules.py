@@ -1,78 +1,69 @@
-"""impl/ must load in a CANN install, which has its own Python 3.8 and none of this package."""
+"""impl/, and the files that msopst is given, must load in a CANN install: Python 3.8, and none of this package."""
 
 import ast
 import inspect
 import sys
 
 import pytest
+import vermin
 
 from tbe_ops.core.declarations import declarations
-from tbe_ops.core.locations import IMPL
+from tbe_ops.core.locations import IMPL, PACKAGE
 from tbe_ops.emulator import emulate, load_impl
 
-NEWER_MODULES = {"graphlib", "tomllib", "zoneinfo"}
-NEWER_NAMES = {"cache", "pairwise", "lcm", "removeprefix", "removesuffix", "bit_count", "TypeAlias", "Self"}
-NEWER_GENERICS = {"list", "dict", "tuple", "set", "frozenset", "type"}
-
-each_file = pytest.mark.parametrize("path", sorted(IMPL.rglob("*.py")), ids=lambda path: path.name)
+IMPL_FILES = sorted(IMPL.rglob("*.py"))
+SHIPPED_FILES = [PACKAGE / "deploy/golden.py", PACKAGE / "core/storage.py", *sorted(PACKAGE.glob("*/*/reference.py"))]
 
 
-def foreign_imports(source):
+def label(path):
+    return f"{path.parent.name}/{path.name}"
+
+
+def foreign_imports(source, depth):
+    """`depth` is 1 for a file at the top of impl/, and 2 for one in a subfolder."""
     modules = set()
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             modules.update(alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.level != 1:
+        elif isinstance(node, ast.ImportFrom) and not 1 <= node.level <= depth:
             modules.add("." * node.level + (node.module or ""))
-    allowed = sys.stdlib_module_names - NEWER_MODULES | {"tbe"}
-    return {module for module in modules if module.split(".")[0] not in allowed}
+    return {module for module in modules if module.split(".")[0] not in {*sys.stdlib_module_names, "tbe"}}
 
 
-def newer_python(source):
-    """The code that Python 3.8 would parse but fail to run."""
+def python_needed(source):
     tree = ast.parse(source, feature_version=(3, 8))
-    if "from __future__ import annotations" in source:
-        for node in ast.walk(tree):
-            node.annotation = node.returns = None  # never evaluated
-
-    def is_newer(node):
-        match node:
-            case ast.Subscript(value=ast.Name(id=name)):
-                return name in NEWER_GENERICS
-            case ast.Attribute(attr=name) | ast.alias(name=name):
-                return name in NEWER_NAMES
-            case ast.Call(func=ast.Name(id="zip")):
-                return bool(node.keywords)
-            case ast.BinOp(op=ast.BitOr(), right=ast.Constant(value=None) | ast.Dict()):
-                return True
-            case ast.Call(func=ast.Name(id="isinstance"), args=[_, ast.BinOp()]):
-                return True
-        return False
-
-    return [ast.unparse(node) for node in ast.walk(tree) if is_newer(node)]
+    for node in ast.walk(tree):
+        if "from __future__ import annotations" in source:  # never evaluated, but vermin would count their unions
+            node.annotation = node.returns = ast.Name("object")
+        if getattr(node, "attr", None) in ("removeprefix", "removesuffix"):  # vermin knows them only on a literal
+            node.value = ast.Constant("")
+    config = vermin.Config()
+    config.set_eval_annotations(True)
+    config.enable_feature("union-types")
+    return max(version or (0, 0) for version in vermin.detect(ast.unparse(tree), config))
 
 
-@each_file
-def test_imports_only_tbe_the_standard_library_and_siblings(path):
-    assert not foreign_imports(path.read_text(encoding="utf-8"))
+@pytest.mark.parametrize("path", IMPL_FILES, ids=label)
+def test_imports_only_tbe_the_standard_library_and_the_rest_of_impl(path):
+    assert not foreign_imports(path.read_text(encoding="utf-8"), len(path.relative_to(IMPL).parts))
 
 
-@each_file
+@pytest.mark.parametrize("path", [*IMPL_FILES, *SHIPPED_FILES], ids=label)
 def test_runs_on_python_3_8(path):
-    assert not newer_python(path.read_text(encoding="utf-8"))
+    assert python_needed(path.read_text(encoding="utf-8")) <= (3, 8)
 
 
-@pytest.mark.parametrize("source", ["import numpy", "from impl.util import a", "from ..errors import a", "import te"])
+@pytest.mark.parametrize("source", ["import numpy", "from impl.util import a", "from ...errors import a", "import te"])
 def test_a_foreign_import_is_noticed(source):
-    assert foreign_imports(source)
+    assert foreign_imports(source, depth=2)
 
 
 @pytest.mark.parametrize(
     "source",
-    ["A = list[int]", "def f(a: int | None): ...", "zip(a, strict=True)", "a.removeprefix(b)", "isinstance(a, b | c)"],
+    ["A = list[int]", "def f(a: int | None): ...", "zip(a, strict=True)", "a.removeprefix(b)", "import graphlib"],
 )
 def test_newer_python_is_noticed(source):
-    assert newer_python(source)
+    assert python_needed(source) > (3, 8)
 
 
 @pytest.mark.parametrize("declaration", declarations().values(), ids=lambda declaration: declaration.stem)
