@@ -15,6 +15,7 @@ from tbe_ops.backends.dispatch import DEFAULT_SOC
 from tbe_ops.cli.output import print_json, print_table, progress
 from tbe_ops.core.chips import CHIPS, Chip
 from tbe_ops.core.errors import ArgumentError
+from tbe_ops.core.files import writing
 from tbe_ops.deploy.cases import chip_cases
 from tbe_ops.deploy.npu_check import Checker, ModelOutcome, Outcome, batches, find_npu
 from tbe_ops.deploy.package import write_package
@@ -41,7 +42,7 @@ def check_on_cann(names: Sequence[str], chips: Sequence[Chip], as_json: bool) ->
     outcomes: list[Outcome] = []
     models: list[ModelOutcome] = []
     try:
-        with progress(len(steps) + len(served) + 1) as start:
+        with writing(folder, folder), progress(len(steps) + len(served) + 1) as start:
             start("building the package")
             checker = Checker(toolkit, write_package(folder / "package", toolkit=toolkit), folder)
             for chip, batch in steps:

@@ -21,7 +21,9 @@ def register(name: str, operator: Operator) -> None:
 
     def save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         ctx.save_for_backward(*inputs[: len(names)])
-        ctx.attributes = inputs[len(names) :]
+        given = zip(operator.declaration.attributes, inputs[len(names) :], strict=True)
+        # As the kernel took them: a tiny epsilon is raised.
+        ctx.attributes = [each.checked(value) if type(value) is float else value for each, value in given]
 
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         inputs = dict(zip(names, ctx.saved_tensors, strict=True))
