@@ -22,7 +22,7 @@ class WriteError(OSError):
 def file_path(text: str | os.PathLike[str]) -> Path:
     """A user's name for a file to write. `Path` alone would drop the slash of "new/", and so make a file "new"."""
     if os.path.basename(text) in ("", ".", ".."):
-        raise ArgumentError(f"cannot write {os.fspath(text)!r}: it names a folder, not a regular file; give a file's name")
+        raise ArgumentError(f"cannot write {os.fspath(text)!r}: it names a folder, not a regular file")
     return Path(text)
 
 

@@ -1,5 +1,6 @@
 """The `tbe` and `te` modules of the stand-in, and their place in `sys.modules`."""
 
+import functools
 import importlib
 import re
 import sys
@@ -9,6 +10,8 @@ from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+from tbe_ops.core.interruptions import undisturbed
 
 # CANN's import path -> the module of this package whose `__all__` it offers. Parents come first.
 SOURCES: dict[str, str | None] = {
@@ -58,6 +61,12 @@ _PACKAGES = ("tbe", "te")
 _ALIASES = ("tbe.tvm.expr", "te.tvm.expr")
 
 
+@functools.cache
+@undisturbed()
+def _load(source: str) -> ModuleType:
+    return importlib.import_module(f"{__package__}.{source}")
+
+
 class _StandIn(ModuleType):
     """Shows its source's public names and nothing else. The source is imported on first use."""
 
@@ -70,7 +79,7 @@ class _StandIn(ModuleType):
         # Tools probe every entry of sys.modules for names such as __file__; that must not import TVM.
         if name == "__all__" or not name.startswith("_"):
             source = SOURCES[self.__name__]
-            module = importlib.import_module(f"{__package__}.{source}") if source else None
+            module = _load(source) if source else None
             part = _PARTS.get(self.__name__, ".*")
             offered = [each for each in module.__all__ if re.fullmatch(part, each)] if module else []
             if name == "__all__":
