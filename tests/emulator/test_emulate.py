@@ -119,7 +119,7 @@ def test_load_impl_imports_an_operator_once():
 
         module = load_impl("fused_layer_norm")
         assert get_operator("FusedLayerNorm").get_func() is module.fused_layer_norm
-        with pytest.raises(ArgumentError, match="no operator file"):
+        with pytest.raises(ArgumentError, match="there is no module"):
             load_impl("../setup")
     with emulate():
         assert load_impl("fused_layer_norm") is module

@@ -54,6 +54,7 @@ _PARTS = {
     "te.platform.cce_conf": "(?!scope_|BLOCK_|VECTOR_|C0_).*",
     "te.platform.cce_intrin": "get_bit_len",
     "te.platform.cce_params": "(scope|BLOCK|VECTOR|C0)_.*",
+    "te.utils.para_check": "(?!DIM_LIMIT_INT64).*",
     "te.utils.shape_util": "(?!variable_shape|unify_broadcast_shapes).*",
 }
 _PACKAGES = ("tbe", "te")

@@ -5,10 +5,11 @@ from collections.abc import Callable, Collection, Sequence
 from tbe_ops.emulator.apache_tvm import te, tirx
 from tbe_ops.emulator.tbe.dsl.operands import require_tensor
 from tbe_ops.emulator.tbe.expr import Node
-from tbe_ops.emulator.tbe.graph import CAST, Tensor, make_node
+from tbe_ops.emulator.tbe.graph import CAST, PLACEHOLDER, Tensor, kind_of, make_node, to_te, walk
 from tbe_ops.emulator.tbe.refusal import BAD_DTYPE, not_emulated, refusal
 from tbe_ops.emulator.tbe.state import current
 
+_EXPLICIT = "cast_to"  # the name of a conversion that the operator asked for
 _SHORT_NAMES = {
     "float16": "f16",
     "bfloat16": "bf16",
@@ -36,25 +37,28 @@ def _is_direct(source: str, target: str) -> bool:
     return name in ("s322s64", "s642s32") or not current().chip.intrinsics["vconv"].isdisjoint((name, f"{name}z"))
 
 
-def _cast(x: te.Tensor, dtype: str) -> te.Tensor:
-    return make_node(CAST, "cast_to", x.shape, lambda *i: tirx.Cast(dtype, x(*i)))
+def _convert(data: Tensor, dtype: str, name: str) -> Tensor:
+    def cast(x: te.Tensor, target: str) -> te.Tensor:
+        return make_node(CAST, name, x.shape, lambda *i: tirx.Cast(target, x(*i)))
 
-
-def cast_to(data: Tensor, dtype: str, f1628IntegerFlag: bool = True) -> Tensor:
-    """Convert directly, or else through float32 or float16."""
-    x = require_tensor("cast_to", data)
-    if not f1628IntegerFlag and data.dtype == "float16" and dtype in ("int8", "uint8"):
-        raise not_emulated(f"cast_to {dtype} with f1628IntegerFlag=False")
     if dtype == data.dtype:
         return data
     if dtype == "bool":
         raise not_emulated("cast_to bool, which keeps the whole byte on a chip; use vcmp")
     if _is_direct(data.dtype, dtype):
-        return Tensor(_cast(x, dtype))
+        return Tensor(cast(to_te(data), dtype))
     for step in ("float32", "float16"):
         if step not in (data.dtype, dtype) and _is_direct(data.dtype, step) and _is_direct(step, dtype):
-            return Tensor(_cast(_cast(x, step), dtype))
+            return Tensor(cast(cast(to_te(data), step), dtype))
     raise refusal(f"{current().chip.name} cannot convert {data.dtype} to {dtype}", BAD_DTYPE)
+
+
+def cast_to(data: Tensor, dtype: str, f1628IntegerFlag: bool = True) -> Tensor:
+    """Convert directly, or else through float32 or float16."""
+    require_tensor("cast_to", data)
+    if not f1628IntegerFlag and data.dtype == "float16" and dtype in ("int8", "uint8"):
+        raise not_emulated(f"cast_to {dtype} with f1628IntegerFlag=False")
+    return _convert(data, dtype, _EXPLICIT)
 
 
 def convert_silently(tensors: Sequence[Tensor], dtypes: Collection[str]) -> list[Tensor]:
@@ -63,7 +67,23 @@ def convert_silently(tensors: Sequence[Tensor], dtypes: Collection[str]) -> list
     if len(given) == 1 and given <= set(dtypes):
         return list(tensors)
     widens = "float32" in dtypes and all(_is_direct(dtype, "float32") for dtype in given - {"float32"})
-    return [cast_to(tensor, "float32" if widens else "float16") for tensor in tensors]
+    return [_convert(tensor, "float32" if widens else "float16", "auto_cast") for tensor in tensors]
+
+
+def convert_back(outputs: Sequence[te.Tensor]) -> list[te.Tensor]:
+    """The classic scheduler gives outputs the first input's dtype, unless the graph calls `cast_to` anywhere."""
+    tensors = walk(outputs)
+    dtypes = [str(tensor.dtype) for tensor in tensors if kind_of(tensor) == PLACEHOLDER]
+    computed = [tensor for tensor in tensors if kind_of(tensor) != PLACEHOLDER]
+    if not dtypes or dtypes[0] in ("bool", "uint64") or len(computed) == 1:
+        return list(outputs)
+    if any(tensor.op.name == _EXPLICIT for tensor in computed):
+        return list(outputs)
+
+    def stays(output: te.Tensor) -> bool:
+        return output.op.name == "vcmp" or (dtypes[0] in ("float16", "float32") and str(output.dtype) == "int32")
+
+    return [out if stays(out) else to_te(_convert(Tensor(out), dtypes[0], "auto_cast")) for out in outputs]
 
 
 def _round(call: str, to_whole: Callable[[Node], Node], operand: Tensor, dtype: str) -> Tensor:

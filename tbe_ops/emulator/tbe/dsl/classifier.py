@@ -35,8 +35,8 @@ class _Inputs:
     def stretched(self, axis: int) -> tuple[bool, ...]:
         return tuple(ranges[axis] == _ONE != self.full[axis] for ranges in self.ranges)
 
-    def groups(self, reduced: Sequence[int] = (), keep_ones: bool = False) -> list[Shape]:
-        axes = [axis for axis, bounds in enumerate(self.full) if keep_ones or bounds != _ONE]
+    def groups(self, reduced: Sequence[int] = ()) -> list[Shape]:
+        axes = [axis for axis, bounds in enumerate(self.full) if bounds != _ONE]
         return [tuple(run) for _, run in groupby(axes, lambda axis: (axis in reduced, self.stretched(axis)))]
 
     def axis_map(self, groups: Sequence[Shape], **fields: Any) -> AxisMap:
@@ -149,8 +149,12 @@ def _tuple_reduce(ins: Sequence[Any], params: Mapping[str, Any]) -> Variants:
         declared = axis_set(params.get("compile_broadcast_axis", {}).get(index, ()), rank, "compile_broadcast_axis")
         if declared != {axis for axis in range(rank) if inputs.stretched(axis)[index]}:
             raise refusal(f"classify: compile_broadcast_axis must list the axes along which input {index} is stretched")
-    groups = inputs.groups(reduced, keep_ones=True)
+    groups = inputs.groups(reduced)
     axes = [index for index, group in enumerate(groups) if group[0] in reduced]
+    if len(axes) == len(groups):  # CANN's variants keep at least one axis, and reduce at least one
+        groups, axes = [(), *(groups or [()])], list(range(1, max(len(groups), 1) + 1))
+    elif not axes:
+        groups, axes = [(), *groups], [0]
     described = [
         inputs.describe(index, groups, **{key: item[key] for key in ("dtype", "format") if key in item})
         for index, item in enumerate(ins[:-1])

@@ -6,6 +6,7 @@ Bodies are built from node constructors, because TVM's operators would fold `x *
 from collections.abc import Callable
 
 from tbe_ops.emulator.apache_tvm import tirx
+from tbe_ops.emulator.tbe.common.op_context import is_unified
 from tbe_ops.emulator.tbe.dsl.cast import cast_to, floor
 from tbe_ops.emulator.tbe.dsl.operands import first_operand, matching_operand, require_tensor, scalar_operand
 from tbe_ops.emulator.tbe.expr import ConstExpr, Node, PrimExpr, constant, dtype_of, unwrap, wrap
@@ -134,7 +135,8 @@ def vsubrelu(lhs: Tensor, rhs: Tensor) -> Tensor:
 
 def clip(data: Tensor, max_value: Scalar, min_value: Scalar) -> Tensor:
     """As in CANN the bounds are added to `data * 0`, so an infinity gives NaN."""
-    first_operand("clip", data)
+    if "float" not in str(first_operand("clip", data).dtype):
+        raise not_emulated(f"clip on {data.dtype}")
     zeros = vmuls(data, 0)
     return vmin(vmax(data, vadds(zeros, min_value)), vadds(zeros, max_value))
 
@@ -172,6 +174,8 @@ def vmadd(tensor_0: Tensor, tensor_1: Tensor, tensor_2: Tensor) -> Tensor:
 
 
 def vmaddrelu(tensor_0: Tensor, tensor_1: Tensor, tensor_2: Tensor) -> Tensor:
+    if not is_unified() and "vmaddrelu" not in current().chip.intrinsics:
+        raise refusal(f"the classic scheduler has no vmaddrelu on {current().chip.name}")
     return _unary("vmaddrelu", _relu, vmadd(tensor_0, tensor_1, tensor_2))
 
 

@@ -22,6 +22,7 @@ from tbe_ops.emulator.tbe.graph import (
 )
 from tbe_ops.emulator.tbe.refusal import UNSUPPORTED, not_emulated, refusal
 
+CLASSIC = "Classic"  # stands for any graph of the classic scheduler
 NORM = "Norm"
 TUPLE_REDUCE = "TupleReduce"
 
@@ -52,7 +53,7 @@ def _is_one_tuple_sum(tensors: Sequence[te.Tensor]) -> bool:
     return len(axes) == 1 and REDUCE not in map(kind_of, before_broadcasts)
 
 
-def match_classic_pattern(outputs: Sequence[te.Tensor]) -> str:
+def check_classic(outputs: Sequence[te.Tensor]) -> None:
     """The classic scheduler has a general schedule for any graph of DSL calls on fixed shapes."""
     for tensor in _dsl_tensors(outputs):
         if not all(isinstance(dim, tirx.IntImm) and dim.value > 0 for dim in tensor.shape):
@@ -62,7 +63,6 @@ def match_classic_pattern(outputs: Sequence[te.Tensor]) -> str:
             )
         if kind_of(tensor) == SET_VALUE:
             raise refusal("the classic scheduler has no schedule for set_value", UNSUPPORTED)
-    return "Classic"
 
 
 def match_pattern(outputs: Sequence[te.Tensor], declared: str | None) -> str:
@@ -121,5 +121,7 @@ def _check_norm(outputs: Sequence[te.Tensor], tensors: Sequence[te.Tensor]) -> N
 
     # CANN fails on this only in its schedule for long rows (norm_schedule.py), which every open shape includes.
     before_reductions = set(walk([tensor.op.input_tensors[0] for tensor in reductions]))
+    if same_shape(full, reduced):  # the variant for rows of length 1, where a statistic has the full shape
+        return
     if any(same_shape(tensor.shape, full) and tensor in before_reductions for tensor in outputs):
         raise broken("no output of the full shape may feed a reduction; return a copy made with vmuls(x, 1)")

@@ -15,8 +15,9 @@ from tbe_ops.emulator.tbe.common.op_context import (
     operator_state,
 )
 from tbe_ops.emulator.tbe.common.para_check import check_kernel_name
+from tbe_ops.emulator.tbe.dsl.cast import convert_back
 from tbe_ops.emulator.tbe.dsl.operands import require_tensor
-from tbe_ops.emulator.tbe.dsl.patterns import NORM, match_classic_pattern, match_pattern
+from tbe_ops.emulator.tbe.dsl.patterns import CLASSIC, NORM, check_classic, match_pattern
 from tbe_ops.emulator.tbe.expr import PrimExpr
 from tbe_ops.emulator.tbe.graph import PLACEHOLDER, Tensor, kind_of, walk
 from tbe_ops.emulator.tbe.kernel import AxisMap, DslKernel, Variant
@@ -29,7 +30,7 @@ class Schedule:
 
     def __init__(self, pattern: str, outputs: Sequence[te.Tensor], axis_map: AxisMap | None) -> None:
         self._pattern = pattern
-        self._outputs = outputs
+        self._stored = dict(zip(outputs, convert_back(outputs) if pattern == CLASSIC else outputs, strict=True))
         self._axis_map = axis_map
 
 
@@ -63,7 +64,8 @@ def auto_schedule(outs: Tensor | Sequence[Tensor], option: Any = None) -> Schedu
     if not outputs or len(set(outputs)) != len(outputs) or PLACEHOLDER in map(kind_of, outputs):
         raise refusal("auto_schedule takes one or more distinct computed tensors; copy one with vadds(x, 0)")
     if not is_unified():
-        return Schedule(match_classic_pattern(outputs), outputs, None)
+        check_classic(outputs)
+        return Schedule(CLASSIC, outputs, None)
     state, scope = operator_state("auto_schedule"), compute_scope("auto_schedule")
     declared = state.registered_pattern(outs) if callable(state.registered_pattern) else state.registered_pattern
     pattern = match_pattern(outputs, declared or (NORM if state.classify_mode == "norm" else None))
@@ -96,9 +98,9 @@ def _make_variant(schedule: Any, tensor_list: Sequence[Tensor]) -> Variant:
     tensors = [require_tensor("build's tensor_list", tensor) for tensor in tensor_list]
     inputs = [tensor for tensor in tensors if kind_of(tensor) == PLACEHOLDER]
     outputs = tensors[len(inputs) :]
-    if len(set(tensors)) != len(tensors) or set(outputs) != set(schedule._outputs):
+    if len(set(tensors)) != len(tensors) or set(outputs) != set(schedule._stored):
         raise refusal("a tensor_list must hold the placeholders, then the tensors given to auto_schedule, once each")
     for tensor in walk(outputs):
         if kind_of(tensor) == PLACEHOLDER and tensor not in set(inputs):
             raise refusal(f"the placeholder {tensor.op.name!r} is missing from the tensor_list")
-    return Variant(schedule._pattern, tuple(inputs), tuple(outputs), schedule._axis_map)
+    return Variant(schedule._pattern, tuple(inputs), tuple(map(schedule._stored.get, outputs)), schedule._axis_map)

@@ -1,7 +1,7 @@
 """`te.lang.cce`: the DSL under its older names.
 
 Under the classic scheduler a call silently converts operands that the chip's instruction does not take, to float32
-if it can and else to float16, and the result keeps that dtype.
+if it can and else to float16. The result keeps that dtype, until `auto_schedule` converts the outputs back.
 """
 
 import functools
