@@ -119,7 +119,7 @@ def test_tuple_reduce(cann):
     build_dynamic("tuple_reduce", ins, lambda dsl, x, axes: dsl.tuple_sum([x, dsl.vmul(x, x)], axes))
     x = normal(3, 5, 6)
     assert_results(cann.run("k", x), x.sum((0, 1)), (x * x).sum((0, 1)))
-    with pytest.raises(RuntimeError, match=r"does not fit|must be a broadcast"):
+    with pytest.raises(RuntimeError, match="does not fit the pattern TupleReduce"):
         build_dynamic("tuple_reduce", ins, lambda dsl, x, axes: [dsl.reduce_sum(x, axes), dsl.reduce_max(x, axes)])
 
 

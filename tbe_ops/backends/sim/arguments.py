@@ -29,7 +29,8 @@ def match(kernel: DslKernel, arrays: Sequence[np.ndarray], *, storage_checked: b
     _check_arguments(kernel, general, arrays)
     read = set(walk(general.outputs))
     used = {index: array for index, array in enumerate(arrays) if general.inputs[index] in read}
-    variant, axis_map, full = general, general.axis_map, ()
+    variant, axis_map = general, general.axis_map
+    full: Shape = ()
     if axis_map is None:
         sizes = _sizes_by_position(general, used)
     else:
@@ -53,7 +54,7 @@ def match(kernel: DslKernel, arrays: Sequence[np.ndarray], *, storage_checked: b
         shapes = [axis_map.unmerge(shape, full) for shape in shapes]
     else:
         shapes = [_as_given(variant, shape, sizes, used) for shape in shapes]
-    dense = tuple(np.require(used[i], requirements="CA") if i in used else None for i in range(len(arrays)))
+    dense = tuple(np.require(used[i], requirements=["C", "A"]) if i in used else None for i in range(len(arrays)))
     return Match(variant, sizes, dense, tuple(shapes))
 
 

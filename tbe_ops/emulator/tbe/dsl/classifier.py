@@ -174,11 +174,11 @@ _MODES = {
 def classify(ins: Sequence[Any], mode: str, extra_params: dict[str, Any] | None = None) -> list[list[Any]]:
     """Each variant has the form of `ins`, with merged shapes and renumbered axes."""
     state = operator_state("classify")
+    if mode not in (*_MODES, "norm"):
+        raise not_emulated(f"classify in mode {mode!r}, only in {', '.join(_MODES)} and norm")
     state.classify_mode = mode
     if mode == "norm":
         return classify_norm(ins, extra_params)
-    if mode not in _MODES:
-        raise not_emulated(f"classify in mode {mode!r}, only in {', '.join(_MODES)} and norm")
     if not isinstance(ins, list | tuple) or not isinstance(extra_params, dict | None):
         raise refusal("classify takes a list of inputs, and a dict or None as extra_params")
     classifier, parameters = _MODES[mode]

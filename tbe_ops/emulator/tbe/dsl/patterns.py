@@ -35,6 +35,13 @@ _PATTERNS: dict[str, dict[str, tuple[int, float]]] = {
     TUPLE_REDUCE: {REDUCE: (2, 2), BROADCAST: (0, _ANY)},
     NORM: {REDUCE: (1, _ANY), BROADCAST: (0, _ANY), SET_VALUE: (0, _ANY)},
 }
+_PATTERNS_OF_MODE = {
+    "elewise": ["ElemWise", "Broadcast"],
+    "broadcast": ["ElemWise", "Broadcast"],
+    "reduce": ["CommReduce"],
+    "tuple_reduce": [TUPLE_REDUCE],
+    "norm": [NORM],
+}
 
 
 def _dsl_tensors(outputs: Sequence[te.Tensor]) -> list[te.Tensor]:
@@ -65,14 +72,17 @@ def check_classic(outputs: Sequence[te.Tensor]) -> None:
             raise refusal("the classic scheduler has no schedule for set_value", UNSUPPORTED)
 
 
-def match_pattern(outputs: Sequence[te.Tensor], declared: str | None) -> str:
-    """The pattern of the graph, which must be the declared one if there is one."""
+def match_pattern(outputs: Sequence[te.Tensor], declared: str | None, classify_mode: str | None) -> str:
+    """The pattern of the graph. It must be the declared one, and one for which `classify` merged the axes."""
     tensors = _dsl_tensors(outputs)
     if declared is not None and declared not in _PATTERNS:
         raise not_emulated(f"the pattern {declared!r}")
 
     counts = Counter(kind for kind in map(kind_of, tensors) if kind not in (PLACEHOLDER, ELEWISE, CAST))
-    candidates = [declared] if declared else list(_PATTERNS)
+    allowed = _PATTERNS_OF_MODE[classify_mode] if classify_mode else list(_PATTERNS)
+    if declared and declared not in allowed:
+        raise refusal(f"the pattern {declared} does not go with classify in mode {classify_mode!r}", UNSUPPORTED)
+    candidates = [declared] if declared else allowed
     for pattern in candidates:
         limits = _PATTERNS[pattern]
         if pattern == TUPLE_REDUCE and not _is_one_tuple_sum(tensors):

@@ -68,7 +68,7 @@ def auto_schedule(outs: Tensor | Sequence[Tensor], option: Any = None) -> Schedu
         return Schedule(CLASSIC, outputs, None)
     state, scope = operator_state("auto_schedule"), compute_scope("auto_schedule")
     declared = state.registered_pattern(outs) if callable(state.registered_pattern) else state.registered_pattern
-    pattern = match_pattern(outputs, declared or (NORM if state.classify_mode == "norm" else None))
+    pattern = match_pattern(outputs, declared, state.classify_mode)
     if pattern == NORM and scope.axis_map is None:
         raise refusal("a Norm graph needs classify, then variable_shape inside `with tbe.dsl.compute():`")
     return Schedule(pattern, outputs, scope.axis_map)
@@ -89,7 +89,7 @@ def build(sch: Schedule | Sequence[Schedule], config_map: Mapping[str, Any] | No
     if len(tensor_lists) != len(schedules):
         raise refusal(f"build got {len(schedules)} schedules but {len(tensor_lists)} tensor lists")
     variants = tuple(map(_make_variant, schedules, tensor_lists))
-    if Counter(state.axis_maps.values()) - Counter(variant.axis_map for variant in variants):
+    if Counter(state.axis_maps.values()) - Counter(each.axis_map for each in variants if each.axis_map):
         raise refusal(f"build needs a schedule for each of the {len(state.axis_maps)} variants of classify")
     current().kernels[name] = DslKernel(name, variants, tuple(dict.fromkeys(state.tiling_variables)))
 

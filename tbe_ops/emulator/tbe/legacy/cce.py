@@ -94,8 +94,10 @@ def _converting(call: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 vadd, vsub, vmul, vdiv, vmax, vmin = map(_converting, (dsl.vadd, dsl.vsub, dsl.vmul, dsl.vdiv, dsl.vmax, dsl.vmin))
 vadds, vmuls, vmaxs, vmins = map(_converting, (dsl.vadds, dsl.vmuls, dsl.vmaxs, dsl.vmins))
-vabs, vexp, vrelu, vnot, vand, vor = map(_converting, (dsl.vabs, dsl.vexp, dsl.vrelu, dsl.vnot, dsl.vand, dsl.vor))
-vaxpy, vmla, vmadd, vmaddrelu = map(_converting, (dsl.vaxpy, dsl.vmla, dsl.vmadd, dsl.vmaddrelu))
+vabs, vexp, vrelu, vnot = map(_converting, (dsl.vabs, dsl.vexp, dsl.vrelu, dsl.vnot))
+vand, vor = map(_converting, (dsl.vand, dsl.vor))
+vmla, vmadd, vmaddrelu = map(_converting, (dsl.vmla, dsl.vmadd, dsl.vmaddrelu))
+vaxpy = _converting(dsl.vaxpy)
 cce_build_code = build = dsl.build
 round_to = dsl.clip
 
