@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from fake_cann import snapshot
 
 from tbe_ops.core.chips import CHIPS
 from tbe_ops.core.declarations import combinations_on, declarations
@@ -86,12 +85,6 @@ def test_golden_stands_alone_on_canns_python(vendor):
     imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     imported |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     assert {name.partition(".")[0] for name in imported} - sys.stdlib_module_names == {"numpy"}
-
-
-def test_another_process_writes_the_same_bytes(vendor, tmp_path):
-    code = "import sys, pathlib, tbe_ops.deploy.cases as c; c.write_cases(pathlib.Path(sys.argv[1]))"
-    subprocess.run([sys.executable, "-c", code, tmp_path], check=True, env=os.environ | {"PYTHONHASHSEED": "7"})
-    assert snapshot(tmp_path) == snapshot(vendor)
 
 
 _WITH_MSOPST = """

@@ -140,6 +140,7 @@ def test_a_malformed_node_of_a_graphdef_is_named(convert):
         ("y = FusedLayerNorm<axes = [2, 3]>(x)", [[0, 0, 2, 16]]),
         (SCALED, [None, None]),
         (PRODUCT, [None, None]),
+        ("z = FusedGeluMatMul(x, w)\ny = FusedRmsNorm(z)", [[0, 0, 0, 48]]),
     ],
 )
 def test_sizes_behind_a_computed_reshape_are_stated_once(convert, nodes, stated):

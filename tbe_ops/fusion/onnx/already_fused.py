@@ -8,7 +8,8 @@ import numpy as np
 import sympy
 from onnxscript import ir
 
-from tbe_ops.core.declarations import UNKNOWN
+from tbe_ops.core.declarations import SAME, UNKNOWN
+from tbe_ops.core.errors import ArgumentError
 from tbe_ops.fusion.fused_nodes import (
     FusedNode,
     InputShapes,
@@ -69,6 +70,29 @@ class FusedOnnxModel:
                 node.replace_input_with(place, stated)
         with storage.saving(self._model, self._path, output):
             pass
+
+
+def declared_outputs(node: ir.Node) -> list[tuple[ir.DataType | None, tuple[Any, ...] | None]]:
+    """For each output of a node of ours, its dtype and symbolic shape, as far as the declaration tells them."""
+    declaration = operator_of(node.op_type).declaration
+    try:
+        inputs, attributes = checked_arguments(declaration, _as_fused_node(node, {}))
+        found = declared_sizes(declaration, inputs, attributes)
+    except ArgumentError:  # `check_well_formed` will name the node
+        return [(None, None)] * len(node.outputs)
+    given = dict(zip((each.name for each in declaration.inputs), operands(node), strict=False))
+    shapes = [None if value is None else sizes(value) for value in given.values()]
+    outputs = []
+    for output in declaration.outputs[: len(node.outputs)]:
+        chosen = attributes.get(output.dtype_attribute, SAME)
+        chosen = output.dtypes[0] if chosen == SAME else chosen  # a dtype, or an input
+        kind = given[chosen].meta.get("dtype") if chosen in given else ir.DataType.from_numpy(np.dtype(chosen))
+        if (like := output.forms[0].source) in given:
+            outputs.append((kind, sizes(given[like])))
+        else:
+            shape = tuple(map(sympy.sympify, found.symbolic_shape(output.name, shapes))) if found else None
+            outputs.append((kind, shape))
+    return outputs
 
 
 def _as_fused_node(node: ir.Node, given: Mapping[Any, int]) -> FusedNode:

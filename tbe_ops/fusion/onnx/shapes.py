@@ -4,7 +4,6 @@ ONNX's inference loses a size at the first Reshape to -1 or Slice with a compute
 gives up or takes broadcast sizes for equal. A rewrite needs proof, so this adds exact rules to ONNX's.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,7 +13,8 @@ import onnx
 import sympy
 from onnxscript import ir
 
-from tbe_ops.core.declarations import Declaration, declarations
+from tbe_ops.core.declarations import declarations
+from tbe_ops.fusion.onnx.already_fused import declared_outputs
 from tbe_ops.patterns.onnx import shape_arithmetic
 from tbe_ops.patterns.onnx.shape_arithmetic import elements, slices
 from tbe_ops.patterns.onnx.values import SMALL, SymbolicShape, Value, attribute, constant, operands, sizes, subgraphs
@@ -24,7 +24,7 @@ _BROADCASTING = (
     *("And", "Or", "Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"),
 )
 
-_OURS = {each.op_type: each for each in declarations().values()}
+_OURS = {each.op_type for each in declarations().values()}
 
 
 def infer(model: ir.Model) -> None:
@@ -60,7 +60,8 @@ class _Inference:
             self._record_tensor(node.outputs[0], ir.convenience.get_const_tensor(node.outputs[0]))
             return
         if node.domain == "" and node.op_type in _OURS:
-            self._visit_fused_node(node, _OURS[node.op_type])
+            for output, (dtype, shape) in zip(node.outputs, declared_outputs(node), strict=True):
+                self._record(output, dtype, shape)
             return
         types = self._ask_onnx(node) if is_standard and not subgraphs(node) else {}
         for output in node.outputs:
@@ -71,16 +72,6 @@ class _Inference:
             self._record(output, ir.DataType(tensor.elem_type) if tensor.elem_type else None, found)
         if types:
             shape_arithmetic.evaluate(node)
-
-    def _visit_fused_node(self, node: ir.Node, declaration: Declaration) -> None:
-        """In a model that has our nodes already. An output is known only if it is declared to be like an input."""
-        given = {each.name: value for each, value in zip(declaration.inputs, operands(node), strict=False)}
-        for output, declared in itertools.zip_longest(node.outputs, declaration.outputs[: len(node.outputs)]):
-            model = given.get(declared.forms[0].source) if declared else None
-            if model is not None and declared.dtypes == (declared.forms[0].source,):
-                self._record(output, model.meta.get("dtype"), sizes(model))
-            else:
-                self._record(output, None, None)
 
     def _ask_onnx(self, node: ir.Node) -> Mapping[Any, Any]:
         inputs = [value for value in operands(node) if value is not None]
