@@ -139,17 +139,6 @@ def declared_sizes(
         return Sizes(declaration, shapes, attributes, on_chip=True)
 
 
-def compiled_symbols(declaration: Declaration, sizes: Sizes) -> set[str]:
-    """The sizes that a chip must know when the kernel is built. Those on the axes that an attribute names are."""
-    named = (
-        sizes.symbols[each.axes_of][axis]
-        for each in declaration.attributes
-        if each.axes_of
-        for axis in sizes.attributes[each.name]
-    )
-    return {*declaration.known_on_chip, *sizes.constants, *named}
-
-
 def _choose_dtypes(
     declaration: Declaration, inputs: Mapping[str, NodeInput], chip: Chip, roundings: Collection[Cast]
 ) -> Combination:
@@ -182,7 +171,7 @@ def _check_shapes(
 ) -> None:
     """Sizes that only ATC can work out are guessed: first those that must be known, then all. Either may pass."""
     reason = None
-    for guessed in (compiled_symbols(declaration, sizes), set(sizes.values)):
+    for guessed in (sizes.fixed_on_chip, set(sizes.values)):
         guesses = dict.fromkeys(guessed, _EASY_SIZE) | {s: n for s, n in sizes.values.items() if n != UNKNOWN}
         shapes = {
             name: tuple(

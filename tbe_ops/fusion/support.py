@@ -9,7 +9,6 @@ from tbe_ops.core.binding import Layout
 from tbe_ops.core.chips import find_chip
 from tbe_ops.core.declarations import Declaration, attributes_from_node
 from tbe_ops.core.errors import ArgumentError
-from tbe_ops.fusion.fused_nodes import compiled_symbols
 from tbe_ops.operators.registry import operator_of
 from tbe_ops.patterns import TensorType
 
@@ -38,7 +37,7 @@ def compiled_axes(op_type: str, inputs: Sequence[TensorType], attributes: Mappin
     operator = operator_of(op_type)
     declaration = operator.declaration
     sizes = operator.infer(_layouts(declaration, inputs), attributes_from_node(declaration, attributes)).sizes
-    needed = compiled_symbols(declaration, sizes)
+    needed = sizes.fixed_on_chip
     symbols = [sizes.symbols[each.name] for each in declaration.inputs[: len(inputs)]]
     for place, own in enumerate(symbols):
         if place and needed == set(own):  # a weight tells them all

@@ -15,7 +15,6 @@ from tbe_ops.fusion.fused_nodes import (
     InputShapes,
     NodeInput,
     checked_arguments,
-    compiled_symbols,
     declared_sizes,
 )
 from tbe_ops.fusion.onnx import storage
@@ -120,7 +119,7 @@ def _sizes_to_state(node: ir.Node) -> dict[int, list[int]]:
     found = declared_sizes(declaration, *checked_arguments(declaration, _as_fused_node(node, {})))
     if found is None:
         return {}
-    needed = {symbol for symbol in compiled_symbols(declaration, found) if found.values[symbol] != UNKNOWN}
+    needed = {symbol for symbol in found.fixed_on_chip if found.values[symbol] != UNKNOWN}
     names = [each.name for each in declaration.inputs]
     lost: dict[int, list[str | None]] = {}
     for place, (each, value) in enumerate(zip(declaration.inputs, operands(node), strict=False)):
