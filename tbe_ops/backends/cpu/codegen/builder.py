@@ -87,7 +87,7 @@ def pointer_type(dtype: str = "void") -> Any:
     return tvm.ir.PointerType(tvm.ir.PrimType(dtype))
 
 
-class Builder:
+class TirBuilder:
     def __init__(self, isa: InstructionSet) -> None:
         self.isa = isa
         self._blocks: list[list[Any]] = [[]]

@@ -95,7 +95,11 @@ class Evaluator:
 
     def stored(self, tensor: Tensor, indices: Sequence[Index]) -> Expr:
         """An output's value in its storage type."""
-        return self._b.let(vector.narrow(self._b, self.value(tensor, indices), element_type(tensor)))
+        expr, bindings = self._definition(tensor, indices)
+        is_rounding = isinstance(expr, tirx.Cast) and dtype_of(expr) == "bfloat16" and dtype_of(expr.value) in FLOATS
+        # LLVM cannot see that rounding to bfloat16 a second time changes nothing.
+        value = self.evaluate(expr.value, bindings) if is_rounding else self.value(tensor, indices)
+        return self._b.let(vector.narrow(self._b, value, element_type(tensor)))
 
     def plus(self, total: Expr | None, expr: Expr, bindings: Bindings) -> Expr:
         """`total + expr`, with nothing added in the lanes past `count`."""

@@ -12,8 +12,8 @@ from tbe_ops.backends.cpu.codegen.builder import (
     LANES,
     VECTOR_BYTES,
     Buffer,
-    Builder,
     Expr,
+    TirBuilder,
     ceil_div,
     clamp,
     div,
@@ -61,7 +61,7 @@ class Frame:
     """What `plan` knows: the sizes and the thread count."""
 
     def __init__(self, graph: Graph, isa: InstructionSet) -> None:
-        self.b = Builder(isa)
+        self.b = TirBuilder(isa)
         self.parameters: list[Expr] = []
         sizes = self.b.view(self.parameter("sizes"), "int64", "sizes")
         self.threads = self.parameter("threads", "int64")

@@ -16,7 +16,7 @@ from tbe_ops.backends.cpu.codegen.graph import (
     parts,
     term,
 )
-from tbe_ops.backends.cpu.codegen.product_operands import Operands, packable
+from tbe_ops.backends.cpu.codegen.product_operands import ProductOperands, packable
 from tbe_ops.backends.cpu.codegen.product_packed import PackedProduct
 from tbe_ops.backends.cpu.codegen.product_streamed import StreamedProduct
 from tbe_ops.emulator.apache_tvm import tirx
@@ -52,13 +52,13 @@ class ProductSchedule:
         self._graph = graph
 
     def plan(self, frame: Frame) -> Plan:
-        operands = Operands(self._graph, frame)
+        operands = ProductOperands(self._graph, frame)
         plans = StreamedProduct(operands).plan(), PackedProduct(packable(self._graph, frame)).plan()
         fields = zip(*(vars(plan).values() for plan in plans), strict=True)
         return Plan(*(choose(operands.rows <= _FEW_ROWS, *pair) for pair in fields))
 
     def run(self, frame: TaskFrame) -> None:
-        operands = Operands(self._graph, frame)
+        operands = ProductOperands(self._graph, frame)
         for few in frame.b.branches(operands.rows <= _FEW_ROWS):
             path = StreamedProduct(operands) if few else PackedProduct(packable(self._graph, frame))
             path.run(frame)

@@ -15,7 +15,7 @@ _PRODUCTS_WORTH_A_THREAD = 2**18
 _PRODUCTS_PER_LOAD = 8  # what reading an element of `right` costs
 
 
-class Operands:
+class ProductOperands:
     """Vectors start at multiples of 16, and their lanes past `count` are zero."""
 
     def __init__(self, graph: Graph, frame: Frame) -> None:
@@ -68,13 +68,13 @@ class Operands:
 
     def _can_load_along_columns(self, trial: TaskFrame) -> bool:
         try:
-            Operands.right_along_columns(self, trial, tirx.Var("k", "int64"), tirx.Var("n", "int64"), LANES)
+            ProductOperands.right_along_columns(self, trial, tirx.Var("k", "int64"), tirx.Var("n", "int64"), LANES)
         except NotImplementedError:
             return False
         return True
 
 
-class PairedOperands(Operands):
+class PairedOperands(ProductOperands):
     """bfloat16 factors with two neighbours along the depth in each lane, which some CPUs multiply at twice the rate."""
 
     def __init__(self, graph: Graph, frame: Frame) -> None:
@@ -106,10 +106,10 @@ class PairedOperands(Operands):
         return vector.pair(*(vector.shuffle(halves, range(first, 2 * LANES, 2)) for first in (0, 1)))
 
 
-def packable(graph: Graph, frame: Frame) -> Operands:
+def packable(graph: Graph, frame: Frame) -> ProductOperands:
     """The operands in the densest form that this CPU multiplies."""
     term = graph.reductions[0].op.body[0].source[0]
     are_narrow = all(
         isinstance(factor, tirx.Cast) and dtype_of(factor.value) == "bfloat16" for factor in (term.a, term.b)
     )
-    return (PairedOperands if are_narrow and frame.b.isa.has_bfloat16 else Operands)(graph, frame)
+    return (PairedOperands if are_narrow and frame.b.isa.has_bfloat16 else ProductOperands)(graph, frame)

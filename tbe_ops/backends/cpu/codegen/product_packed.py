@@ -18,7 +18,7 @@ from tbe_ops.backends.cpu.codegen.builder import (
     splat,
 )
 from tbe_ops.backends.cpu.codegen.frame import Plan, TaskFrame
-from tbe_ops.backends.cpu.codegen.product_operands import Operands
+from tbe_ops.backends.cpu.codegen.product_operands import ProductOperands
 
 _TILE_ROWS = 6
 _TAIL_ROWS = 2  # of the tiles that take the last few rows
@@ -30,7 +30,7 @@ _SCRATCH_FLOATS = 5 * 2**20  # 20 MiB for a chunk of `left`, and as much for all
 
 
 class PackedProduct:
-    def __init__(self, operands: Operands) -> None:
+    def __init__(self, operands: ProductOperands) -> None:
         self._of, self._b = operands, operands.b
         let, threads = self._b.let, operands.threads
         # Three quarters of the registers hold the tile; the rest hold its operands.

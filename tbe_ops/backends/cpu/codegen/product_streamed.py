@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from tbe_ops.backends.cpu.codegen import vector
 from tbe_ops.backends.cpu.codegen.builder import LANES, VECTOR_BYTES, Expr, ceil_div, clamp, div, minimum, mod, splat
 from tbe_ops.backends.cpu.codegen.frame import Plan, TaskFrame
-from tbe_ops.backends.cpu.codegen.product_operands import Operands
+from tbe_ops.backends.cpu.codegen.product_operands import ProductOperands
 
 _MAX_STREAMS = 8
 _BLOCKED_PREFETCH_ROWS = 128
@@ -21,7 +21,7 @@ _BLOCK = 1024  # products summed on their own before they join the total, which 
 
 
 class StreamedProduct:
-    def __init__(self, operands: Operands) -> None:
+    def __init__(self, operands: ProductOperands) -> None:
         self._of, self._b = operands, operands.b
         let = self._b.let
         # Rows of `right` that are read side by side. A vector of each must fit half of the registers.

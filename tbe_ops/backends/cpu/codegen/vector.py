@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tbe_ops.backends.cpu.codegen.builder import LANES, VECTOR, Builder, Expr, dtype_of, splat
+from tbe_ops.backends.cpu.codegen.builder import LANES, VECTOR, Expr, TirBuilder, dtype_of, splat
 from tbe_ops.emulator.apache_tvm import tirx
 
 INTEGERS = f"int64x{LANES}"
@@ -26,7 +26,7 @@ def widen(stored: Expr, dtype: str) -> Expr:
     return stored if dtype == "float32" else tirx.Cast(VECTOR, stored)
 
 
-def narrow(b: Builder, value: Expr, dtype: str) -> Expr:
+def narrow(b: TirBuilder, value: Expr, dtype: str) -> Expr:
     """Round to nearest, ties to even, into the storage type. An integer wraps around."""
     if dtype != "bfloat16":
         return value if dtype in ("float32", "int64") else tirx.Cast(f"{storage_dtype(dtype)}x{LANES}", value)
@@ -39,7 +39,7 @@ def narrow(b: Builder, value: Expr, dtype: str) -> Expr:
     return tirx.Cast(f"uint16x{LANES}", tirx.Select(tirx.EQ(value, value), high, splat(0x7FC0, "uint32")))
 
 
-def rounded(b: Builder, value: Expr, dtype: str) -> Expr:
+def rounded(b: TirBuilder, value: Expr, dtype: str) -> Expr:
     """The value that `dtype` would hold. LLVM drops the widening again where it goes straight to memory."""
     return widen(narrow(b, b.let(value), dtype), dtype)
 
@@ -86,7 +86,7 @@ def integer_range(dtype: str) -> tuple[int, int]:
     return (0, 1) if dtype == "bool" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
 
 
-def truncate(b: Builder, value: Expr, dtype: str) -> Expr:
+def truncate(b: TirBuilder, value: Expr, dtype: str) -> Expr:
     """Floats to integers, towards zero. What is out of range gives the nearest integer of `dtype`, and NaN gives 0."""
     least, greatest = (splat(bound, "int64") for bound in integer_range(dtype))
     fits = tirx.LT(unary("fabs", value), splat(2.0**63))
@@ -95,7 +95,7 @@ def truncate(b: Builder, value: Expr, dtype: str) -> Expr:
     return tirx.Select(tirx.GE(value, splat(2.0**63)), greatest, whole)
 
 
-def divide(b: Builder, x: Expr, y: Expr, floors: bool) -> tuple[Expr, Expr]:
+def divide(b: TirBuilder, x: Expr, y: Expr, floors: bool) -> tuple[Expr, Expr]:
     """The quotient and the remainder of integers. As in NumPy, both are 0 where `y` is."""
     zero, one = splat(0, "int64"), splat(1, "int64")
     would_trap = tirx.Or(tirx.EQ(y, zero), tirx.EQ(y, splat(-1, "int64")))
@@ -107,7 +107,7 @@ def divide(b: Builder, x: Expr, y: Expr, floors: bool) -> tuple[Expr, Expr]:
     return tirx.Select(is_rounded_up, quotient - one, quotient), tirx.Select(is_rounded_up, rest + y, rest)
 
 
-def exp(b: Builder, x: Expr) -> Expr:
+def exp(b: TirBuilder, x: Expr) -> Expr:
     """e^x = 2^n · e^r with |r| ≤ ln(2)/2, within 2 ulp. Zero under 2^-126, and infinite from 2^127.5."""
     x = b.let(minimum(b.let(maximum(x, splat(-88.0))), splat(89.0)))
     # Adding 1.5 · 2^23 leaves the nearest integer in the low bits; 127 more makes it an exponent field.
@@ -126,14 +126,14 @@ def shuffle(vectors: Sequence[Expr], lanes: Sequence[int]) -> Expr:
     return tirx.Shuffle(list(vectors), [tirx.const(lane, "int32") for lane in lanes])
 
 
-def fold_lanes(b: Builder, value: Expr, kind: type = tirx.Add) -> Expr:
+def fold_lanes(b: TirBuilder, value: Expr, kind: type = tirx.Add) -> Expr:
     """The sum, or other combination, of all lanes, in every lane."""
     for distance in (8, 4, 2, 1):
         value = b.let(combine(kind, value, b.let(shuffle([value], [lane ^ distance for lane in range(LANES)]))))
     return value
 
 
-def transpose(b: Builder, rows: Sequence[Expr]) -> list[Expr]:
+def transpose(b: TirBuilder, rows: Sequence[Expr]) -> list[Expr]:
     """Of a 16 × 16 block: each round swaps the off-diagonal squares of one size."""
     rows = list(rows)
     for size in (1, 2, 4, 8):
