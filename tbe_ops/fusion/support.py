@@ -38,14 +38,17 @@ def compiled_axes(op_type: str, inputs: Sequence[TensorType], attributes: Mappin
     declaration = operator.declaration
     sizes = operator.infer(_layouts(declaration, inputs), attributes_from_node(declaration, attributes)).sizes
     needed = sizes.fixed_on_chip
-    symbols = [sizes.symbols[each.name] for each in declaration.inputs[: len(inputs)]]
-    for place, own in enumerate(symbols):
-        if place and needed == set(own):  # a weight tells them all
+    given = declaration.inputs[: len(inputs)]
+    axes = {}
+    for place, each in enumerate(given):
+        own = sizes.symbols[each.name]
+        is_twin = any(each.forms[0].source == other.name for other in given)
+        if place and not is_twin and needed.issuperset(own):  # a weight tells them all
             return {place: list(range(-len(own), 0))}
-    return {
-        place: [axis for axis, symbol in enumerate(own, -len(own)) if symbol in needed]
-        for place, own in enumerate(symbols)
-    }
+        # The axes that an attribute names are read from one input, not from those shaped like it.
+        wanted = declaration.known_on_chip if is_twin else needed
+        axes[place] = [axis for axis, symbol in enumerate(own, -len(own)) if symbol in wanted]
+    return axes
 
 
 def _layouts(declaration: Declaration, inputs: Sequence[TensorType | None]) -> tuple[Layout | None, ...]:
