@@ -26,6 +26,7 @@ SOURCES: dict[str, str | None] = {
     "tbe.common.utils.para_check": "common.para_check",
     "tbe.common.utils.shape_util": "common.shape_util",
     "tbe.dsl": "dsl",
+    "tbe.dsl.api": "dsl",
     "tbe.tik": "tik.api",
     "tbe.tvm": "tvm_api",
     "tbe.tvm.expr": "expr",

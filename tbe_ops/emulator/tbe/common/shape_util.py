@@ -15,6 +15,7 @@ __all__ = [
     "compare_tensor_dict_key",
     "produce_shapes",
     "refine_axis",
+    "refine_shape_axes",
     "refine_shapes_for_broadcast",
     "scalar2tensor_one",
     "shape_refine",
@@ -51,6 +52,15 @@ def wrap_axes_to_positive(axes: int | Sequence[int], rank: int) -> list[int]:
 def refine_axis(axis: int | Sequence[int], shape: Sequence[int]) -> list[int]:
     """The axes, made non-negative, without those of length 1."""
     return [index for index in wrap_axes_to_positive(axis, len(shape)) if shape[index] > 1]
+
+
+def refine_shape_axes(shape: Sequence[int], axes: int | Sequence[int]) -> tuple[Sequence[int], Any]:
+    """Drop 1s, and merge neighbours that are both reduced or both kept. As in CANN, the axes keep their old numbers."""
+    if len(shape) == 1:
+        return shape, axes
+    reduced = wrap_axes_to_positive(axes, len(shape))
+    runs = [list(run) for _, run in groupby((i for i, dim in enumerate(shape) if dim != 1), reduced.__contains__)]
+    return [math.prod(shape[i] for i in run) for run in runs] or [1], [run[0] for run in runs if run[0] in reduced]
 
 
 def shape_refine(shape: Sequence[int], reduce_axis: Any = None, keep_dims: bool = True) -> list[int]:
@@ -107,7 +117,8 @@ def refine_shapes_for_broadcast(shape1: Iterable[int], shape2: Iterable[int]) ->
 
 def variable_shape(inputs: Sequence[Mapping[str, Any]], op_mode: str = "elewise") -> list[list[Any]]:
     """The shapes of one variant from `classify`, with a variable for each unknown dimension."""
-    from tbe_ops.emulator.tbe.tvm_api import var  # imports TVM
+    from tbe_ops.emulator.apache_tvm import te  # slow to import
+    from tbe_ops.emulator.tbe.expr import wrap
 
     state, scope = operator_state("variable_shape"), compute_scope("variable_shape")
     keys = {item.get(variant_key(state.classify_mode)) if isinstance(item, Mapping) else None for item in inputs}
@@ -117,5 +128,5 @@ def variable_shape(inputs: Sequence[Mapping[str, Any]], op_mode: str = "elewise"
     if op_mode != needed:
         raise refusal(f"after classify in mode {state.classify_mode!r}, variable_shape needs op_mode={needed!r}")
     scope.axis_map = state.axis_maps[inputs[0][variant_key(state.classify_mode)]]
-    variables = [var(dim_variable(axis), "int64") for axis in range(len(scope.axis_map.axis_groups))]
+    variables = [wrap(te.var(dim_variable(axis), "int64")) for axis in range(len(scope.axis_map.axis_groups))]
     return [[variables[axis] if dim == -1 else dim for axis, dim in enumerate(item["shape"])] for item in inputs]
