@@ -32,7 +32,7 @@ _TARGETS = {f"tbe_ops.{old}": None if new is None else f"tbe_ops.{new}".rstrip("
 _FORWARD = """\
 import importlib, runpy, sys
 if __name__ == "__main__":
-    runpy.run_module({0!r}, run_name=__name__)
+    runpy.run_module({0!r}, run_name=__name__, alter_sys=True)
 else:
     sys.modules[__name__] = importlib.import_module({0!r})
 """
