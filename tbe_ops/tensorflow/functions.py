@@ -13,7 +13,8 @@ from tbe_ops.tensorflow.nodes import call
 def _function(declaration: Declaration) -> Callable[..., Any]:
     source = signatures.header(declaration, "Tensor")
     source += f"    return _call({declaration.name!r}, {', '.join(signatures.arguments(declaration))})\n"
-    return signatures.define(declaration.name, source, __name__, {"Tensor": tf.Tensor, "_call": call})
+    function = signatures.define(declaration.name, source, __name__, {"Tensor": tf.Tensor, "_call": call})
+    return tf.autograph.experimental.do_not_convert(function)  # it has no control flow on tensors
 
 
 FUNCTIONS = {name: _function(declaration) for name, declaration in declarations().items()}

@@ -15,7 +15,6 @@ from tbe_ops.tensorflow import library
 TensorType = tuple[str, tuple[int, ...] | None]  # a dtype, and a shape unless the rank is unknown
 
 
-@tf.autograph.experimental.do_not_convert  # it would warn that the generated wrappers have no source
 def call(name: str, inputs: Sequence[Any], options: Sequence[Any]) -> Any:
     """Run or trace an operator. `inputs` and `options` are in their declared order, with None for an absent input."""
     declaration = operators()[name].declaration

@@ -143,8 +143,8 @@ def test_one_trace_serves_every_batch_and_length(ops, monkeypatch):
         (lambda ops, x: ops.layer_norm(x, tf.ones(7)), r"layer_norm: gamma has shape \(7,\)"),
         (lambda ops, x: ops.layer_norm(x, None, tf.ones(7)), r"layer_norm: beta has shape \(7,\)"),
         (lambda ops, x: ops.layer_norm(None), "x is None"),
-        (lambda ops, x: ops.rms_norm(tf.cast(x, "float64")), "x has dtype float64; it must be [^(]*$"),
-        (lambda ops, x: ops.rms_norm(x, axis=4), r"axis is \(4,\)"),
+        (lambda ops, x: ops.rms_norm(tf.cast(x, "float64")), "x has dtype float64; it must be .*convert it with tf.cast"),
+        (lambda ops, x: ops.rms_norm(x, axis=4), r"axis is 4"),
         (lambda ops, x: ops.rms_norm(x, axis=1.5), "axis is 1.5"),
         (lambda ops, x: ops.rms_norm(x, epsilon=float("nan")), "epsilon is nan"),
         (lambda ops, x: ops.add_rms_norm(x, x[0]), "residual has shape"),
@@ -160,7 +160,8 @@ def test_bad_arguments(ops, call, message):
 
 def test_faults_that_show_only_in_the_shape_function_or_the_kernel(ops):
     with pytest.raises(ValueError, match=r"w has shape \[7, 2\]"):
-        tf.function(ops.gelu_matmul, autograph=False).get_concrete_function(tf.TensorSpec([None, 8]), tf.ones([7, 2]))
+        node = tf.function(lambda x, w: ops.library.load().FusedGeluMatMul(x=x, w=w, optional=[], T_y=x.dtype))
+        node.get_concrete_function(tf.TensorSpec([None, 8]), tf.ones([7, 2]))
     traced = tf.function(ops.rms_norm, autograph=False).get_concrete_function(tf.TensorSpec(None), tf.TensorSpec(None))
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"rms_norm: gamma has shape \(7,\)"):
         traced(tf.ones([2, 8]), tf.ones(7))
