@@ -80,6 +80,8 @@ def test_every_old_path_gives_the_very_module_that_the_new_one_does():
         assert new is None or module is importlib.import_module(f"tbe_ops.{new}".rstrip("."))
 
 
-def test_the_calibration_runs_by_its_old_path():
-    done = subprocess.run([sys.executable, "-m", "tbe_ops.timing.calibration"], capture_output=True, text=True)
-    assert done.returncode == 0 and "%" in done.stdout, done.stderr
+def test_the_calibration_runs_by_its_old_path(tmp_path):
+    (tmp_path / "one.csv").write_text("op,dtype,chip,shapes,microseconds\nAdd,fp16,910B1,16x256;16x256,2\n")
+    command = [sys.executable, "-m", "tbe_ops.timing.calibration", tmp_path / "one.csv"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0 and "| Add | 16x256;16x256 | 2.0 |" in done.stdout, done.stderr
