@@ -216,3 +216,10 @@ def register_twice(stem):
     from tbe.common.register import register_op_compute
 
     register_op_compute("Twice", op_mode="dynamic", support_fusion=False)(lambda x, y, kernel_name: [x, x])
+
+
+def test_a_row_read_as_a_column():
+    with tracing() as (_, tvm):
+        x = tvm.placeholder((1, 20), "float32")
+        kernel = CompiledGraph([x], [tvm.compute((20, 1), lambda i, j: x[j, i])])
+    np.testing.assert_array_equal(kernel([normal(1, 20)], [(20, 1)])[0], normal(1, 20).T)

@@ -30,6 +30,7 @@ from tbe_ops.backends.cpu.codegen.graph import (
     TensorKey,
     body,
     element_type,
+    is_constant,
     is_float,
     is_placeholder,
     is_reduction,
@@ -301,7 +302,12 @@ class Evaluator:
         return self._b.read(self._frame.buffer(tensor), offset).astype("int64")
 
     def _load(self, tensor: Tensor, indices: Sequence[Index]) -> Expr:
+        # A vector may lie along an outer axis of length 1, and then only its first lane counts.
         *outer, last = indices
+        outer = [
+            Index.of(0) if is_constant(size, 1) and not index.is_uniform else index
+            for index, size in zip(outer, tensor.shape, strict=False)
+        ]
         width = self._frame.shape(tensor)[-1]
         if last.base is None and isinstance(width, int) and not last.is_uniform:
             return self._gather(tensor, outer, last.offsets, width)
