@@ -16,7 +16,7 @@ from tbe_ops.emulator.cycles.model import ModelledLaunch, built, time_fastest
 from tbe_ops.emulator.emulation import current
 from tbe_ops.emulator.tbe.tik.control import PIPE_MTE2
 from tbe_ops.emulator.tbe.tik.program import BLOCK, TikProgram, round_up
-from tbe_ops.emulator.tbe.tik.support import tik_dtypes
+from tbe_ops.emulator.tbe.tik_support import tik_dtypes
 from tbe_ops.emulator.tbe.tvm_api import thread_axis
 
 HALF, FLOAT = 2, 4

@@ -6,7 +6,7 @@ from typing import Any
 from tbe_ops.core.chips import CHIPS
 from tbe_ops.emulator.tbe.refusal import refusal
 from tbe_ops.emulator.tbe.state import current
-from tbe_ops.emulator.tbe.tik.support import tik_dtypes
+from tbe_ops.emulator.tbe.tik_support import tik_dtypes
 
 ASCEND_310 = "Ascend310"
 ASCEND_310B = "Ascend310B"

@@ -11,7 +11,7 @@ from tbe_ops.emulator.tbe.tik.calls import U16, Instructions
 from tbe_ops.emulator.tbe.tik.expression import Expr, Integer, code_of, integer_code, truth
 from tbe_ops.emulator.tbe.tik.program import Allocate, Arm, Branch, Buffer, Loop
 from tbe_ops.emulator.tbe.tik.recorder import CoreAxis, here, not_emulated, only_defaults, require
-from tbe_ops.emulator.tbe.tik.support import CORES_WITHOUT_EMULATED_CUBE, ROUNDING_LETTERS, short_dtype
+from tbe_ops.emulator.tbe.tik_support import CORES_WITHOUT_EMULATED_CUBE, ROUNDING_LETTERS, short_dtype
 
 MAX_THREADS = 4
 PIPE_MTE2 = 5

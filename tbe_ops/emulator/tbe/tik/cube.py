@@ -11,8 +11,8 @@ from tbe_ops.emulator.tbe.tik.footprints import FRACTAL, SIDE, TILE
 from tbe_ops.emulator.tbe.tik.moves import MAX_SID, copy_operands
 from tbe_ops.emulator.tbe.tik.program import Pipe
 from tbe_ops.emulator.tbe.tik.recorder import not_emulated, only_defaults, require
-from tbe_ops.emulator.tbe.tik.support import short_dtype, tik_dtypes
 from tbe_ops.emulator.tbe.tik.tensor import Tensor
+from tbe_ops.emulator.tbe.tik_support import short_dtype, tik_dtypes
 
 _LOADS = {("L1", "L0A"), ("L1", "L0B"), ("GM", "L1"), ("GM", "L0A"), ("GM", "L0B")}
 _PRODUCTS = ("f32f16f16", "f16f16f16", "f32f32f32", "s32s8s8")  # result, A, B

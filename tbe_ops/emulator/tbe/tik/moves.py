@@ -8,8 +8,8 @@ from tbe_ops.emulator.tbe.tik.calls import U12, U16, Instructions
 from tbe_ops.emulator.tbe.tik.expression import Expr, Integer
 from tbe_ops.emulator.tbe.tik.program import BLOCK, Call, CallOperand, Pipe
 from tbe_ops.emulator.tbe.tik.recorder import here, not_emulated, only_defaults, require
-from tbe_ops.emulator.tbe.tik.support import ATOMIC_DTYPES
 from tbe_ops.emulator.tbe.tik.tensor import Tensor
+from tbe_ops.emulator.tbe.tik_support import ATOMIC_DTYPES
 
 MAX_SID = 15
 MAX_PAD_BURST = 2**21 - 1

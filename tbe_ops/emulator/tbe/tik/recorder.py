@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, NoReturn
 
 from tbe_ops.core.chips import Chip
 from tbe_ops.emulator.tbe.tik.program import Buffer, Call, Statement
-from tbe_ops.emulator.tbe.tik.support import tik_dtypes
 from tbe_ops.emulator.tbe.tik.trap import Kind, Location, Trap
+from tbe_ops.emulator.tbe.tik_support import tik_dtypes
 
 _OWN_DIRECTORY = os.path.dirname(__file__) + os.sep
 _LOST_PIPE = (

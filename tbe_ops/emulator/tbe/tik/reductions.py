@@ -10,9 +10,9 @@ from tbe_ops.emulator.tbe.tik.footprints import REPEAT
 from tbe_ops.emulator.tbe.tik.moves import copy_operands
 from tbe_ops.emulator.tbe.tik.program import BLOCK
 from tbe_ops.emulator.tbe.tik.recorder import only_defaults, require
-from tbe_ops.emulator.tbe.tik.support import short_dtype
 from tbe_ops.emulator.tbe.tik.tensor import Tensor
 from tbe_ops.emulator.tbe.tik.vector import Method, VectorCalls, lane_count, mask_fields, repeat_field
+from tbe_ops.emulator.tbe.tik_support import short_dtype
 
 
 def _fold(name: str) -> Method:

@@ -9,7 +9,7 @@ from tbe_ops.emulator.tbe.tik.arithmetic import DTYPES, INTEGERS
 from tbe_ops.emulator.tbe.tik.expression import Expr, Integer, code_of, integer_code
 from tbe_ops.emulator.tbe.tik.program import BLOCK, Buffer, Call, CallOperand
 from tbe_ops.emulator.tbe.tik.recorder import PartlyOffered, Recorder, Scope, here, not_emulated, only_defaults, require
-from tbe_ops.emulator.tbe.tik.support import CORES_WITH_GM_SCALARS
+from tbe_ops.emulator.tbe.tik_support import CORES_WITH_GM_SCALARS
 
 scope_cbuf_out = platform.scope_cc  # what `matmul` and `fixpipe` call L0C
 SCOPES = {

@@ -12,8 +12,8 @@ from tbe_ops.emulator.tbe.tik.footprints import REPEAT, SIDE
 from tbe_ops.emulator.tbe.tik.moves import copy_operands
 from tbe_ops.emulator.tbe.tik.program import CallOperand, Code
 from tbe_ops.emulator.tbe.tik.recorder import not_emulated, only_defaults, require
-from tbe_ops.emulator.tbe.tik.support import ROUNDING_LETTERS, short_dtype
 from tbe_ops.emulator.tbe.tik.tensor import Tensor
+from tbe_ops.emulator.tbe.tik_support import ROUNDING_LETTERS, short_dtype
 
 Method = Callable[..., None]
 Strided = tuple[Tensor, Integer, Integer]  # an operand, its block stride and its repeat stride
