@@ -7,7 +7,7 @@ import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 from mindspore.common.initializer import initializer
 
-from tbe_ops.mindspore.functions import add_layer_norm, add_rms_norm, gelu_matmul, layer_norm, rms_norm, rope
+from tbe_ops.mindspore import functions
 from tbe_ops.operators.rope.tables import rope_tables
 
 
@@ -27,9 +27,9 @@ class LayerNorm(nn.LayerNorm):
     def construct(self, input_x: Tensor) -> Tensor:
         axes = _axes_from(self.begin_norm_axis, input_x.ndim)
         if axes != _axes_from(self.begin_params_axis, input_x.ndim):
-            return self._affine(layer_norm(input_x, axis=axes, epsilon=self.epsilon))
+            return self._affine(functions.layer_norm(input_x, axis=axes, epsilon=self.epsilon))
         gamma, beta = _suited(self.gamma, input_x), _suited(self.beta, input_x)
-        return layer_norm(input_x, gamma, beta, axis=axes, epsilon=self.epsilon)
+        return functions.layer_norm(input_x, gamma, beta, axis=axes, epsilon=self.epsilon)
 
     def _affine(self, y: Tensor) -> Tensor:
         """For parameters that span other axes than the normalised ones, which the operator does not take."""
@@ -42,10 +42,10 @@ class AddLayerNorm(LayerNorm):
     def construct(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         axes = _axes_from(self.begin_norm_axis, x.ndim)
         if axes != _axes_from(self.begin_params_axis, x.ndim):
-            y, total = add_layer_norm(x, residual, axis=axes, epsilon=self.epsilon)
+            y, total = functions.add_layer_norm(x, residual, axis=axes, epsilon=self.epsilon)
             return self._affine(y), total
         gamma, beta = _suited(self.gamma, x), _suited(self.beta, x)
-        return add_layer_norm(x, residual, gamma, beta, axis=axes, epsilon=self.epsilon)
+        return functions.add_layer_norm(x, residual, gamma, beta, axis=axes, epsilon=self.epsilon)
 
 
 class RMSNorm(nn.Cell):
@@ -65,14 +65,14 @@ class RMSNorm(nn.Cell):
         self.gamma = Parameter(initializer(gamma_init, shape, dtype), name="gamma")
 
     def construct(self, x: Tensor) -> Tensor:
-        return rms_norm(x, _suited(self.gamma, x), axis=self._axes, epsilon=self.epsilon)
+        return functions.rms_norm(x, _suited(self.gamma, x), axis=self._axes, epsilon=self.epsilon)
 
 
 class AddRMSNorm(RMSNorm):
     """`RMSNorm` of x + residual. Returns that, and the sum."""
 
     def construct(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        return add_rms_norm(x, residual, _suited(self.gamma, x), axis=self._axes, epsilon=self.epsilon)
+        return functions.add_rms_norm(x, residual, _suited(self.gamma, x), axis=self._axes, epsilon=self.epsilon)
 
 
 class GeluDense(nn.Dense):
@@ -85,7 +85,7 @@ class GeluDense(nn.Dense):
     def construct(self, x: Tensor) -> Tensor:
         bias = _suited(self.bias, x) if self.has_bias else None
         w = self.weight if self.weight.dtype == x.dtype else ops.cast(self.weight, x.dtype)
-        y = gelu_matmul(x, w, bias, approximate=self.approximate, transpose_w=True)
+        y = functions.gelu_matmul(x, w, bias, approximate=self.approximate, transpose_w=True)
         return self.activation(y) if self.activation_flag else y
 
 
@@ -106,6 +106,6 @@ class RotaryEmbedding(nn.Cell):
         self._cos, self._sin = map(Tensor, rope_tables(max_length, rotary_dim, base=base))
 
     def construct(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
-        return rope(
+        return functions.rope(
             x, self._cos, self._sin, mode=self.mode, layout=self.layout, positions=positions, rotary_dim=self.rotary_dim
         )

@@ -29,8 +29,8 @@ _DTYPE_NAMES = {dtype: str(dtype).lower() for dtype in (*ms.dtype.number_type, m
 def registration(declaration: Declaration, target: str, attributes: Mapping[str, Any]) -> dict[str, Any]:
     """What MindSpore is told of an operator. On Ascend, its name is that of the vendor package's operator."""
     entry = ops.CustomRegOp(declaration.op_type).target(target)
-    for index, tensor in enumerate(declaration.outputs):
-        entry.output(index, tensor.name, "required")
+    for index, output in enumerate(declaration.outputs):
+        entry.output(index, output.name, "required")
     for attribute in declaration.attributes:
         entry.attr(attribute.name, "optional", attribute.type, value=attributes[attribute.name])
     if target == "CPU":
@@ -127,6 +127,6 @@ def _check(name: str, layouts: tuple[Layout | None, ...], attributes: tuple[tupl
     """What cannot be checked yet is left to shape inference and to the bridge."""
     operator = operators()[name]
     if any(layout and layout.shape == _UNKNOWN_RANK for layout in layouts):
-        output_dtypes(operator.declaration, [layout and layout.dtype for layout in layouts], dict(attributes))
+        output_dtypes(operator.declaration, [layout.dtype if layout else None for layout in layouts], dict(attributes))
     else:
         operator.infer(layouts, dict(attributes))

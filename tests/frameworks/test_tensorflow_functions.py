@@ -143,7 +143,10 @@ def test_one_trace_serves_every_batch_and_length(ops, monkeypatch):
         (lambda ops, x: ops.layer_norm(x, tf.ones(7)), r"layer_norm: gamma has shape \(7,\)"),
         (lambda ops, x: ops.layer_norm(x, None, tf.ones(7)), r"layer_norm: beta has shape \(7,\)"),
         (lambda ops, x: ops.layer_norm(None), "x is None"),
-        (lambda ops, x: ops.rms_norm(tf.cast(x, "float64")), "x has dtype float64; it must be .*convert it with tf.cast"),
+        (
+            lambda ops, x: ops.rms_norm(tf.cast(x, "float64")),
+            "x has dtype float64; it must be .*convert it with tf.cast",
+        ),
         (lambda ops, x: ops.rms_norm(x, axis=4), r"axis is 4"),
         (lambda ops, x: ops.rms_norm(x, axis=1.5), "axis is 1.5"),
         (lambda ops, x: ops.rms_norm(x, epsilon=float("nan")), "epsilon is nan"),
