@@ -1,6 +1,5 @@
 """The entry point, `check` and `doctor`."""
 
-import dataclasses
 import json
 import subprocess
 import sys
@@ -25,11 +24,7 @@ def imported_by(*arguments):
 
 @pytest.fixture
 def replace_rms_norm(monkeypatch):
-    def replace(function):
-        broken = dataclasses.replace(operators()["rms_norm"], function=function)
-        monkeypatch.setattr(check, "operators", lambda: {"rms_norm": broken})
-
-    return replace
+    return lambda function: monkeypatch.setattr(operators()["rms_norm"], "function", function)
 
 
 def test_version(cli):
