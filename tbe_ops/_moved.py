@@ -4,6 +4,8 @@ import sys
 from importlib.abc import InspectLoader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 
+from tbe_ops.core.declarations import declarations
+
 # Below tbe_ops. None marks a package that only holds a moved module.
 MOVED = {
     "accuracy": "core.accuracy",
@@ -15,12 +17,7 @@ MOVED = {
     "formats": "core.formats",
     "graph": "fusion",
     "graph.report": "fusion.report",
-    "operators.fused_add_layer_norm": "operators.functions",
-    "operators.fused_add_rms_norm": "operators.functions",
-    "operators.fused_gelu_matmul": "operators.functions",
-    "operators.fused_layer_norm": "operators.functions",
-    "operators.fused_rms_norm": "operators.functions",
-    "operators.fused_rope": "",
+    **{f"operators.{each.stem}": "" for each in declarations().values()},  # where pickles look for a function
     "reference": None,
     "reference.cases": "core.cases",
     "timing": None,

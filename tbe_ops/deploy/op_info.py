@@ -2,12 +2,9 @@
 
 import json
 from collections.abc import Sequence
-from functools import cache
-from pathlib import Path
 
 from tbe_ops.core.chips import Chip
 from tbe_ops.core.declarations import Attribute, Combination, Declaration, combinations_on, declarations
-from tbe_ops.core.errors import ArgumentError
 
 Entry = dict[str, dict[str, str]]  # group -> key -> value
 
@@ -32,8 +29,6 @@ def chip_entries(chip: Chip) -> dict[str, Entry]:
 
 
 def entry(declaration: Declaration, combinations: Sequence[Combination]) -> Entry:
-    if declaration.op_type in _builtin_op_types():
-        raise ArgumentError(f"{declaration.op_type} is built into CANN, and ours would replace it in every model")
     groups = {"opFile": {"value": declaration.stem}, "opInterface": {"value": declaration.stem}}
     groups |= {name: {"flag": flag} for name, flag in _FLAGS.items()}
     groups |= {name: dict(keys) for name, keys in declaration.op_info.items()}
@@ -51,8 +46,3 @@ def _attribute_group(attribute: Attribute) -> dict[str, str]:
         return keys | {"paramType": "required"}
     default = attribute.default if attribute.type == "str" else json.dumps(attribute.default, separators=(",", ":"))
     return keys | {"paramType": "optional", "defaultValue": default}
-
-
-@cache
-def _builtin_op_types() -> frozenset[str]:
-    return frozenset(json.loads(Path(__file__).with_name("builtin_op_types.json").read_bytes())["op_types"])

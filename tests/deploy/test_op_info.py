@@ -1,11 +1,10 @@
 import json
-from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from tbe_ops.core.chips import find_chip
 from tbe_ops.core.declarations import declarations
-from tbe_ops.core.errors import ArgumentError
 from tbe_ops.core.locations import OP_INFO
 from tbe_ops.deploy import generated, op_info
 
@@ -84,7 +83,8 @@ def test_gelu_matmul_has_the_one_core_type_of_matmul_v2(soc):
     assert op_info.chip_entries(find_chip(soc))["FusedGeluMatMul"]["coreType"] == {"value": "AiCore"}
 
 
-def test_a_type_that_is_built_into_cann_is_refused():
-    declaration = replace(declarations()["rope"], op_type="RotaryMul")
-    with pytest.raises(ArgumentError, match="RotaryMul is built into CANN"):
-        op_info.entry(declaration, declaration.combinations())
+def test_no_type_is_built_into_cann():
+    """Ours would replace it in every model."""
+    builtin = json.loads((Path(__file__).parents[1] / "data" / "builtin_op_types.json").read_bytes())["op_types"]
+    assert "RotaryMul" in builtin
+    assert not {declaration.op_type for declaration in declarations().values()} & set(builtin)

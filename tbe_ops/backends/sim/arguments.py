@@ -16,14 +16,14 @@ from tbe_ops.emulator.tbe.kernel import AxisMap, DslKernel, Shape, Variant, padd
 
 
 @dataclass(frozen=True)
-class Match:
+class ArgumentFit:
     variant: Variant
     sizes: dict[str, int]
     inputs: tuple[np.ndarray | None, ...]  # dense; None for one that the graph never reads
     output_shapes: tuple[Shape, ...]
 
 
-def match(kernel: DslKernel, arrays: Sequence[np.ndarray], *, storage_checked: bool = False) -> Match:
+def match(kernel: DslKernel, arrays: Sequence[np.ndarray], *, storage_checked: bool = False) -> ArgumentFit:
     """With `storage_checked`, a declaration vouches for the shapes, and an array need only be big enough."""
     general = kernel.variants[0]
     _check_arguments(kernel, general, arrays)
@@ -55,7 +55,7 @@ def match(kernel: DslKernel, arrays: Sequence[np.ndarray], *, storage_checked: b
     else:
         shapes = [_as_given(variant, shape, sizes, used) for shape in shapes]
     dense = tuple(np.require(used[i], requirements=["C", "A"]) if i in used else None for i in range(len(arrays)))
-    return Match(variant, sizes, dense, tuple(shapes))
+    return ArgumentFit(variant, sizes, dense, tuple(shapes))
 
 
 def is_regrouping(a: Sequence[int], b: Sequence[int]) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 from tbe_ops.backends.cpu import kernels
 from tbe_ops.backends.cpu.codegen.compiler import build_library, schedule_for
 from tbe_ops.backends.cpu.codegen.graph import Graph
-from tbe_ops.backends.sim.arguments import Match
+from tbe_ops.backends.sim.arguments import ArgumentFit
 from tbe_ops.core.errors import ArgumentError
 from tbe_ops.emulator.apache_tvm import tirx
 from tbe_ops.emulator.tbe.graph import walk
@@ -20,7 +20,7 @@ from tbe_ops.emulator.tbe.kernel import Variant
 from tbe_ops.native import host
 
 
-def run_graph(matched: Match, results: Sequence[np.ndarray]) -> None:
+def run_graph(matched: ArgumentFit, results: Sequence[np.ndarray]) -> None:
     """Fill `results`, which are dense."""
     for result, shape in zip(results, matched.output_shapes, strict=True):
         if result.size != math.prod(shape):
