@@ -5,8 +5,6 @@ The compute defines the operator. CANN cannot schedule arithmetic in front of a 
 
 from __future__ import annotations
 
-from typing import Any
-
 from tbe import dsl, tvm
 from tbe.common import platform
 
@@ -14,10 +12,11 @@ from .common.checks import TensorInfo, check_tik_chip, is_dynamic
 from .common.entry import compute, entry, support_check
 from .common.errors import require
 from .common.shapes import UNKNOWN
-from .declarations.gelu_matmul import GELU_MATMUL
-from .products.gelu import gelu
+from .declarations.products import GELU_MATMUL
+from .products.compute import product, rounded
+from .products.gelu import GELU_FORMS, activate
 from .products.kernel import build_kernel
-from .products.tiling import SIDE, Problem, choose_tiles
+from .products.tiling import Problem, choose_tiles
 
 
 @compute(GELU_MATMUL)
@@ -32,30 +31,8 @@ def fused_gelu_matmul_compute(
     kernel_name: str,
 ) -> tvm.Tensor:
     """The operator's definition, for x of shape [M, K]."""
-    rows, depth = x.shape
-    is_fractal = len(w.shape) == 4  # [columns / 16, rows / 16, 16, 16]
-    columns = y["shape"][-1] if is_fractal else w.shape[0 if transpose_w else 1]
-
-    def weight(k: Any, n: Any) -> Any:
-        row, column = (n, k) if transpose_w else (k, n)
-        if is_fractal:
-            return w[column // SIDE, row // SIDE, row % SIDE, column % SIDE]
-        return w[row, column]
-
-    activated = _round(gelu(dsl.cast_to(x, "float32"), approximate), x.dtype)
-    k = tvm.reduce_axis((0, depth), name="k")
-    product = tvm.compute(
-        (rows, columns),
-        lambda m, n: tvm.sum(activated[m, k].astype("float32") * weight(k, n).astype("float32"), axis=k),
-        name="product",
-    )
-    if bias is not None:
-        product = dsl.vadd(product, dsl.broadcast(dsl.cast_to(bias, "float32"), product.shape))
-    return _round(product, x.dtype if out_dtype == "same" else out_dtype)
-
-
-def _round(tensor: tvm.Tensor, dtype: str) -> tvm.Tensor:
-    return dsl.round(tensor, dtype) if dtype == "bfloat16" else dsl.cast_to(tensor, dtype)
+    activated = rounded(activate(dsl.cast_to(x, "float32"), GELU_FORMS[approximate]), x.dtype)
+    return product(activated, w, bias, y, transpose_w, out_dtype)
 
 
 @entry(GELU_MATMUL)
@@ -84,6 +61,7 @@ def _problem(
     out_dtype: str,
 ) -> Problem:
     check_tik_chip()
+    require(approximate != "sigmoid", "the chip's kernel has no QuickGELU (approximate='sigmoid')")
     x_shape, w_shape = list(x["shape"]), list(w["ori_shape"])
     require(min(w_shape) > 0, f"w has shape {w_shape}, but must be a known, non-empty matrix")
     depth, columns = w_shape[::-1] if transpose_w else w_shape

@@ -1,10 +1,12 @@
-"""GELU in float32, in a form that neither overflows nor cancels in either tail.
+"""GELU and SiLU in float32, in a form that neither overflows nor cancels in either tail.
 
-With a = |x| and Q(a) the probability beyond a:
+Each is x times a symmetric distribution function. With a = |x| and Q(a) the probability beyond a:
 
-    GELU(x) = max(x, 0) − a · Q(a)
-    tanh form   Q(a) = e / (1 + e)      with e = exp(−a · (TANH_LINEAR + TANH_CUBIC · a²))
-    erf form    Q(a) = exp(−a² / 2) · t · P(t)      with t = ERF_SHIFT / (ERF_SHIFT + a)
+    activation(x) = max(x, 0) − a · Q(a)
+    silu           Q(a) = e / (1 + e)      with e = exp(−a)
+    gelu_sigmoid   the same                with e = exp(−a · QUICK_SLOPE)
+    gelu_tanh      the same                with e = exp(−a · (TANH_LINEAR + TANH_CUBIC · a²))
+    gelu           Q(a) = exp(−a² / 2) · t · P(t)      with t = ERF_SHIFT / (ERF_SHIFT + a)
 
 The chips have no tanh or erf instruction, and 1 + tanh(u) would lose every digit for negative x.
 """
@@ -15,9 +17,13 @@ import math
 
 from tbe import dsl, tvm
 
-# Q is zero in float32 from here on. The clamp keeps a² finite, and ∞ · 0 away.
-TAIL_END = 15.0
+# The activation that each value of `approximate` names.
+GELU_FORMS = {"none": "gelu", "tanh": "gelu_tanh", "sigmoid": "gelu_sigmoid"}
 
+# Every Q is zero in float32 from here on. The clamp keeps a² finite, and ∞ · 0 away.
+TAIL_END = 110.0
+
+QUICK_SLOPE = 1.702
 TANH_LINEAR = 2 * math.sqrt(2 / math.pi)
 TANH_CUBIC = TANH_LINEAR * 0.044715
 
@@ -35,15 +41,18 @@ ERF_POLYNOMIAL = (
 )
 
 
-def gelu(x: tvm.Tensor, approximate: str) -> tvm.Tensor:
+def activate(x: tvm.Tensor, activation: str) -> tvm.Tensor:
     magnitude = dsl.vmins(dsl.vabs(x), TAIL_END)
-    tail = _tanh_tail(magnitude) if approximate == "tanh" else _erf_tail(magnitude)
+    tail = _erf_tail(magnitude) if activation == "gelu" else _logistic_tail(magnitude, activation)
     return dsl.vsub(dsl.vmaxs(x, 0.0), dsl.vmul(magnitude, tail))
 
 
-def _tanh_tail(a: tvm.Tensor) -> tvm.Tensor:
-    slope = dsl.vadds(dsl.vmuls(dsl.vmul(a, a), -TANH_CUBIC), -TANH_LINEAR)
-    e = dsl.vexp(dsl.vmul(a, slope))
+def _logistic_tail(a: tvm.Tensor, activation: str) -> tvm.Tensor:
+    if activation == "gelu_tanh":
+        exponent = dsl.vmul(a, dsl.vadds(dsl.vmuls(dsl.vmul(a, a), -TANH_CUBIC), -TANH_LINEAR))
+    else:
+        exponent = dsl.vmuls(a, -{"silu": 1.0, "gelu_sigmoid": QUICK_SLOPE}[activation])
+    e = dsl.vexp(exponent)
     return dsl.vdiv(e, dsl.vadds(e, 1.0))
 
 

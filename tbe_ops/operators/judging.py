@@ -59,7 +59,7 @@ def expected_outputs(operator: Operator, arguments: Mapping[str, Any]) -> tuple[
 
 def judge(operator: Operator, arguments: Mapping[str, Any], result: Any) -> Accuracy:
     """How well `result` answers a call with `arguments`: the worst figures and all the faults of its outputs."""
-    is_product = getattr(operator.required_part("reference"), "IS_PRODUCT", False)
+    is_product = operator.name in getattr(operator.required_part("reference"), "PRODUCTS", ())
     product_dtype = logical(arguments[operator.declaration.inputs[0].name]).dtype if is_product else None
     outputs = as_tuple(result)
     measured = [

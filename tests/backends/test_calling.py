@@ -20,7 +20,7 @@ import tbe_ops as ops
 from tbe_ops.operators.judging import as_tuple, plan
 from tbe_ops.operators.registry import operators
 
-NOT_PRODUCTS = [name for name, each in operators().items() if not hasattr(each.part("reference"), "IS_PRODUCT")]
+NOT_PRODUCTS = [name for name, each in operators().items() if not each.declaration.uses_cube]
 
 every_operator = pytest.mark.parametrize("name", operators())
 

@@ -17,8 +17,8 @@ from tbe_ops.bench.peers import PEERS
 from tbe_ops.bench.report import summarise
 from tbe_ops.bench.timing import Formulation, Timing, Turn
 from tbe_ops.cli import main
-from tbe_ops.operators.gelu_matmul.benchmark import PRODUCTS
 from tbe_ops.operators.norms import benchmark as norms
+from tbe_ops.operators.products.benchmark import PRODUCTS
 
 SMALL = {
     "layer_norm": (3, 64),

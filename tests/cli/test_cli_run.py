@@ -9,9 +9,9 @@ from support import assert_identical, call
 
 import tbe_ops as ops
 from tbe_ops.core.cases import normal
-from tbe_ops.operators.gelu_matmul.cases import product_case
 from tbe_ops.operators.judging import as_tuple
 from tbe_ops.operators.norms.cases import norm_case
+from tbe_ops.operators.products.cases import product_case
 from tbe_ops.operators.registry import operators
 from tbe_ops.operators.rope.cases import rope_case
 

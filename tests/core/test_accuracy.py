@@ -7,9 +7,9 @@ import pytest
 
 from tbe_ops.core.accuracy import THRESHOLD, measure
 from tbe_ops.core.cases import DTYPES, normal
-from tbe_ops.operators.gelu_matmul.cases import product_case
-from tbe_ops.operators.gelu_matmul.reference import gelu, gelu_matmul
 from tbe_ops.operators.norms import reference
+from tbe_ops.operators.products.cases import product_case
+from tbe_ops.operators.products.reference import gelu, gelu_matmul
 
 layer_norm = functools.partial(reference.layer_norm, gamma=None, beta=None, axis=-1, epsilon=1e-5)
 

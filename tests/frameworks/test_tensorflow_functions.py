@@ -11,8 +11,8 @@ from tensorflow.python.framework import kernels
 import tbe_ops
 from tbe_ops import ArgumentError
 from tbe_ops.operators import judging as check
-from tbe_ops.operators.gelu_matmul.cases import product_case
 from tbe_ops.operators.norms.cases import norm_case
+from tbe_ops.operators.products.cases import product_case
 from tbe_ops.operators.registry import operators
 from tbe_ops.operators.rope.cases import rope_case
 

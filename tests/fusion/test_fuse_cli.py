@@ -12,7 +12,7 @@ import pytest
 from onnx_support import write
 
 from tbe_ops.fusion.report import compare
-from tbe_ops.operators.gelu_matmul import onnx_patterns as gelu_matmul
+from tbe_ops.operators.products import onnx_patterns as gelu_matmul
 
 ROWS = "(float[B, 64] x) => (float[B, 64] y)"
 BODY = "n = LayerNormalization(x, gamma) g = Gelu(n) z = Gemm(g, w) h = Gelu(z) y = Gemm<alpha=2.0>(h, w)"

@@ -6,8 +6,8 @@ from support import assert_correct, assert_identical, assert_refused, assert_wit
 
 import tbe_ops as ops
 from tbe_ops.core.cases import DTYPES
-from tbe_ops.operators.gelu_matmul.cases import product_case
-from tbe_ops.operators.gelu_matmul.reference import gelu
+from tbe_ops.operators.products.cases import product_case
+from tbe_ops.operators.products.reference import gelu
 
 NAME = "gelu_matmul"
 

@@ -8,8 +8,8 @@ from support import VIEWS, assert_correct, assert_identical, assert_refused, cal
 
 import tbe_ops as ops
 from tbe_ops.core.cases import DTYPES, stored
-from tbe_ops.operators.gelu_matmul.cases import product_case
 from tbe_ops.operators.judging import as_tuple, logical
+from tbe_ops.operators.products.cases import product_case
 from tbe_ops.operators.rope.cases import rope_case
 
 LAYER_NORMS = ["layer_norm", "add_layer_norm"]

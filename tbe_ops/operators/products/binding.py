@@ -12,10 +12,11 @@ from tbe_ops.core.kernel_spec import TensorSpec
 
 
 def bind(declaration: Declaration, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Binding:
-    x, w, bias = inputs
-    check_plain(x=x, bias=bias)
+    given = {each.name: layout for each, layout in zip(declaration.inputs, inputs, strict=True)}
+    w = given.pop("w", None)
+    check_plain(**given)
     binding = bind_declared(declaration, inputs, attributes)
-    if not w.is_blocked:
+    if w is None or not w.is_blocked:
         return binding
 
     # A fractal weight's storage does not tell N, so there N is part of the kernel.
@@ -26,7 +27,7 @@ def bind(declaration: Declaration, inputs: Sequence[Any], attributes: Mapping[st
     fractal = TensorSpec(w.dtype, ("strips", "fractals", *sides), w.format)
     view = replace(
         view,
-        inputs=(view.inputs[0], fractal, with_columns(view.inputs[2])),
+        inputs=(*view.inputs[:-2], fractal, with_columns(view.inputs[-1])),
         outputs=(with_columns(view.outputs[0]),),
         sizes={**view.sizes, "strips": strips, "fractals": fractals},
     )
@@ -35,9 +36,9 @@ def bind(declaration: Declaration, inputs: Sequence[Any], attributes: Mapping[st
 
 def without_copies(inputs: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     """The usual `linear.weight.T` is read where it lies. If it does not fit x, the error speaks of w as given."""
-    w = inputs[1]
+    w = inputs[-2] if len(inputs) > 2 else None  # a product's inputs end in w and bias
     if type(w) is np.ndarray and w.flags.fnc and w.ndim == 2:
-        (x, _, bias), (approximate, transpose_w, out_dtype) = inputs, options
-        if transpose_w is False and tuple(getattr(x, "shape", ()))[-1:] == w.shape[:1]:
-            return (x, w.T, bias), (approximate, True, out_dtype)
+        activation, transpose_w, out_dtype = options
+        if transpose_w is False and tuple(getattr(inputs[0], "shape", ()))[-1:] == w.shape[:1]:
+            return (*inputs[:-2], w.T, inputs[-1]), (activation, True, out_dtype)
     return inputs, options

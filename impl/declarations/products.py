@@ -1,0 +1,78 @@
+"""The activations of a feed-forward block, and the product after them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ..common.declaration import FLOATS, SAME, Attribute, Declaration, Input, Output
+from ..common.forms import sizes
+
+_ACTIVATION = Attribute("activation", "silu", choices=("silu", "gelu", "gelu_tanh"))
+
+
+def _product(op_type: str, name: str, doc: str, first: str, *others: str, activation: Attribute) -> Declaration:
+    """The left factor is computed from the inputs `first` and `others`, which are alike."""
+    return Declaration(
+        op_type,
+        name,
+        doc,
+        inputs=[
+            # The Cube calls of TIK have no bfloat16, and not every chip has float32.
+            Input(first, FLOATS, "..., K", on_chip=["float16"]),
+            *(Input(other, first) for other in others),
+            Input("w", first, sizes("K, N", transpose_w=False), sizes("N, K", transpose_w=True)),
+            Input("bias", [first, "float32"], "N", optional=True),
+        ],
+        outputs=[Output("y", [first, "float32"], "..., N", dtype_attribute="out_dtype")],
+        attributes=[
+            activation,
+            Attribute("transpose_w", False),
+            Attribute("out_dtype", SAME, choices=(SAME, *FLOATS), defaults_to_none=True),
+        ],
+        known_on_chip=["K", "N"],
+        formats=[{}, {"w": "FRACTAL_NZ"}],
+        lacking_families=["Ascend310B"],
+        uses_cube=True,
+        has_tiling=True,
+        op_info={"heavyOp": {"flag": "true"}},  # so that CANN stores w in FRACTAL_NZ
+    )
+
+
+GELU_MATMUL = _product(
+    "FusedGeluMatMul",
+    "gelu_matmul",
+    """GELU(x) · w + bias. GELU is computed in float32 and rounded to x's dtype; the product accumulates in float32.
+
+    x is [..., K]. w is [K, N], or [N, K] with `transpose_w`. `approximate` is "tanh", "none" (erf) or "sigmoid"
+    (QuickGELU). `out_dtype` is x's dtype or float32.
+    """,
+    "x",
+    activation=Attribute("approximate", "tanh", choices=("tanh", "none", "sigmoid")),
+)
+
+GATED_MATMUL = _product(
+    "FusedGatedMatMul",
+    "gated_matmul",
+    """`gated_activation`(gate, up) · w + bias. The left factor has gate's dtype; the product accumulates in float32.
+
+    gate and up are [..., K]. w is [K, N], or [N, K] with `transpose_w`. `out_dtype` is gate's dtype or float32.
+    """,
+    "gate",
+    "up",
+    activation=_ACTIVATION,
+)
+# No chip has its kernel.
+GATED_MATMUL = replace(GATED_MATMUL, lacking_families=["Ascend310B", "Ascend310P", "Ascend910", "Ascend910B", "Ascend910_93"])
+
+GATED_ACTIVATION = Declaration(
+    "FusedGatedActivation",
+    "gated_activation",
+    """activation(gate) · up, element by element, computed in float32 and rounded once.
+
+    gate and up have one shape and dtype. `activation` is "silu" (SwiGLU), or "gelu" (erf) or "gelu_tanh" (GeGLU).
+    """,
+    inputs=[Input("gate", FLOATS), Input("up", "gate")],
+    outputs=[Output("y", "gate")],
+    attributes=[_ACTIVATION],
+    works_in_place=True,
+)

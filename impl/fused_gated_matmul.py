@@ -1,0 +1,49 @@
+"""FusedGatedMatMul: y = (activation(gate) · up) · w + bias, in one kernel."""
+
+from __future__ import annotations
+
+from tbe import tvm
+
+from .common.checks import TensorInfo
+from .common.entry import compute, entry, support_check
+from .common.errors import UnsupportedError
+from .declarations.products import GATED_MATMUL
+from .products.compute import gated, product
+
+
+@compute(GATED_MATMUL)
+def fused_gated_matmul_compute(
+    gate: tvm.Tensor,
+    up: tvm.Tensor,
+    w: tvm.Tensor,
+    bias: tvm.Tensor | None,
+    y: TensorInfo,
+    activation: str,
+    transpose_w: bool,
+    out_dtype: str,
+    kernel_name: str,
+) -> tvm.Tensor:
+    """The operator's definition, for gate and up of shape [M, K]."""
+    return product(gated(gate, up, activation), w, bias, y, transpose_w, out_dtype)
+
+
+@entry(GATED_MATMUL)
+def fused_gated_matmul(
+    gate: TensorInfo,
+    up: TensorInfo,
+    w: TensorInfo,
+    bias: TensorInfo | None,
+    y: TensorInfo,
+    activation: str,
+    transpose_w: bool,
+    out_dtype: str,
+    kernel_name: str,
+) -> None:
+    _refuse()
+
+
+def _refuse(*arguments: object) -> None:
+    raise UnsupportedError("FusedGatedMatMul has no kernel for a chip; use FusedGatedActivation and a MatMul")
+
+
+check_supported = support_check(GATED_MATMUL, _refuse)

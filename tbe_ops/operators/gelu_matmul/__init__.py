@@ -1,1 +1,0 @@
-"""GELU and the product after it."""

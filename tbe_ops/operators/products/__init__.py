@@ -1,0 +1,1 @@
+"""The activations of a feed-forward block, and the product after them."""

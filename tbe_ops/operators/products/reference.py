@@ -1,0 +1,58 @@
+"""The activations and their products in float64."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+PRODUCTS = ("gelu_matmul", "gated_matmul")
+
+
+def gelu(x: np.ndarray, approximate: str) -> np.ndarray:
+    return activate(x, {"none": "gelu", "tanh": "gelu_tanh", "sigmoid": "gelu_sigmoid"}[approximate])
+
+
+def activate(x: np.ndarray, activation: str) -> np.ndarray:
+    """Written with erfc and a sigmoid, as 1 + erf and 1 + tanh cancel in the negative tail even in float64."""
+    x = np.maximum(x.astype(np.float64), -1e4)  # so that −∞ gives the limit, 0
+    if activation == "gelu":
+        return 0.5 * x * np.vectorize(math.erfc, otypes=[np.float64])(-x / math.sqrt(2))
+    with np.errstate(over="ignore"):
+        slopes = {"silu": 1.0, "gelu_sigmoid": 1.702, "gelu_tanh": 2 * math.sqrt(2 / math.pi) * (1 + 0.044715 * x * x)}
+        return x / (1 + np.exp(-slopes[activation] * x))
+
+
+def gated_activation(gate: np.ndarray, up: np.ndarray, *, activation: str) -> np.ndarray:
+    return np.asarray(activate(gate, activation) * up.astype(np.float64))
+
+
+def gelu_matmul(
+    x: np.ndarray,
+    w: np.ndarray,
+    bias: np.ndarray | None,
+    *,
+    approximate: str,
+    transpose_w: bool,
+    out_dtype: object,
+) -> np.ndarray:
+    return _product(gelu(x, approximate).astype(x.dtype), w, bias, transpose_w)
+
+
+def gated_matmul(
+    gate: np.ndarray,
+    up: np.ndarray,
+    w: np.ndarray,
+    bias: np.ndarray | None,
+    *,
+    activation: str,
+    transpose_w: bool,
+    out_dtype: object,
+) -> np.ndarray:
+    return _product(gated_activation(gate, up, activation=activation).astype(gate.dtype), w, bias, transpose_w)
+
+
+def _product(left: np.ndarray, w: np.ndarray, bias: np.ndarray | None, transpose_w: bool) -> np.ndarray:
+    """Rounding the left factor is part of the operator. The result stays in float64, whatever `out_dtype` is."""
+    y = left.astype(np.float64) @ (w.T if transpose_w else w).astype(np.float64)
+    return y if bias is None else y + bias.astype(np.float64)
