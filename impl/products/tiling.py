@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 import itertools
-import json
-import os
 from typing import NamedTuple
 
 from tbe.common import platform
 
 from ..common.checks import has_path
-from ..common.errors import UnsupportedError
 from ..idioms.program import HostTiling, ceil_div, merge_equal_rows, round_up
+from ..idioms.tuning import tuned_tiles
 
 SIDE = 16  # of a fractal, the Cube's unit; 16 columns are a strip
 CHUNK_DEPTH = 256  # of K, in one transfer to L1
 PIECE_ROWS = 32  # of a chunk or a tile, in one pass of the Vector unit: 32 KiB of float32
 MAX_TILE_COLUMNS = 256
-
-TUNING_VARIABLE = "TBE_OPS_TUNING"
-TUNING_VERSION = 1
 
 # L2 delivers about 110 bytes a cycle, so with fewer rows than this the Cube waits for the weight.
 _ROWS_TO_HIDE_WEIGHT = 80
@@ -85,23 +80,7 @@ def default_tiles(problem: Problem) -> Tiles:
 
 def choose_tiles(problem: Problem) -> Tiles:
     """From the file that `tbe-ops tune` wrote, if the environment names one and it has this problem."""
-    path = os.environ.get(TUNING_VARIABLE)
-    if not path:
-        return default_tiles(problem)
-    try:
-        with open(path, "rb") as file:  # so that json detects a BOM or UTF-16
-            tuning = json.load(file)
-        if tuning["version"] != TUNING_VERSION:
-            raise ValueError(f"its version is {tuning['version']!r}, not {TUNING_VERSION}")
-        if problem.key not in tuning["tilings"]:
-            return default_tiles(problem)
-        tuned, fitting = Tiles(**tuning["tilings"][problem.key]), candidates(problem)
-        if tuned not in fitting:
-            raise ValueError(f"{tuned} does not fit {problem.soc}")
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        cause = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise UnsupportedError(f"cannot use {path}, named by {TUNING_VARIABLE}: {cause}") from error
-    return fitting[fitting.index(tuned)]
+    return tuned_tiles(problem.key, default_tiles(problem), lambda: candidates(problem))
 
 
 def host_tiling(problem: Problem, tiles: Tiles) -> HostTiling:

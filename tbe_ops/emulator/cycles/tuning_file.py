@@ -1,4 +1,4 @@
-"""The file of tuned tiles that `TBE_OPS_TUNING` names. impl/products/tiling.py reads it."""
+"""The file of tuned tiles that `TBE_OPS_TUNING` names. impl/idioms/tuning.py reads it."""
 
 import json
 from collections.abc import Mapping
