@@ -62,7 +62,9 @@ GATED_MATMUL = _product(
     activation=_ACTIVATION,
 )
 # No chip has its kernel.
-GATED_MATMUL = replace(GATED_MATMUL, lacking_families=["Ascend310B", "Ascend310P", "Ascend910", "Ascend910B", "Ascend910_93"])
+GATED_MATMUL = replace(
+    GATED_MATMUL, lacking_families=["Ascend310B", "Ascend310P", "Ascend910", "Ascend910B", "Ascend910_93"]
+)
 
 GATED_ACTIVATION = Declaration(
     "FusedGatedActivation",

@@ -251,7 +251,7 @@ def test_degenerate_norms(shape, axis):
 @pytest.mark.parametrize(
     ("call", "reason"),
     [
-        (lambda **on: ops.gelu_matmul(*[np.ones((2, 2), "bfloat16")] * 2, **on, soc="910B1"), "no bfloat16"),
+        (lambda **on: ops.gelu_matmul(*[np.ones((2, 2), "bfloat16")] * 2, **on, soc="910B1"), "it must be float16"),
         (
             lambda **on: ops.gelu_matmul(*[np.ones((2, 2), "float16")] * 2, **on, soc="310B1"),
             "no kernel for Ascend310B1",

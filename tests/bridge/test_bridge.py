@@ -131,4 +131,4 @@ def test_a_missing_cpp_compiler_is_named(tmp_path):
     environment = {**os.environ, "TBE_OPS_CACHE": str(tmp_path), "CXX": "no-such-compiler"}
     command = [sys.executable, "-c", "import tbe_ops.bridge; tbe_ops.bridge.load()"]
     errors = subprocess.run(command, env=environment, capture_output=True, text=True, check=False).stderr
-    assert "no C++ compiler found: install g++" in errors
+    assert "no C++ compiler found: CXX is 'no-such-compiler'" in errors

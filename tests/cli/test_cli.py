@@ -24,6 +24,7 @@ def imported_by(*arguments):
 
 @pytest.fixture
 def replace_rms_norm(monkeypatch):
+    monkeypatch.setattr("tbe_ops.operators.judging.operators", lambda: ["rms_norm"])
     return lambda function: monkeypatch.setattr(operators()["rms_norm"], "function", function)
 
 

@@ -114,4 +114,6 @@ def test_an_exported_model_goes_on_to_atc(export, kind, dynamo, cli, tmp_path):
     path = export(kind, dynamo)[1]
     status, printed, errors = cli("convert", path, "-o", tmp_path / "m.om", "--soc", "910B2", "--dry-run", "--json")
     assert status == 0, errors
-    assert {f"--model={path}", "--input_shape=tokens:-1,-1"} <= set(json.loads(printed)["command"])
+    plan = json.loads(printed)
+    assert "--input_shape=tokens:-1,-1" in plan["command"]
+    assert any(str(path) in line and "--keep-fused" in line for line in plan["script"])  # restates RoPE's head size
