@@ -25,7 +25,13 @@ MMAD_START_CYCLES = 2  # 8057 of 8192 operations a cycle over 128 fractal produc
 
 VECTOR_START_CYCLES = 14  # [M]
 VECTOR_RESULT_CYCLES = 18  # until a dependent instruction may start [M]
-SLOW_RESULT_CYCLES = {"vcadd": 32, "vsqrt": 25, "vcgadd": 24, "vcmp": 22, "vcmax": 21, "vcmin": 21}  # [M]
+SLOW_RESULT_CYCLES = {  # [M]
+    "vcadd": 32,
+    **dict.fromkeys(("vsqrt", "vdiv"), 25),
+    **dict.fromkeys(("vcgadd", "vexp"), 24),
+    "vcmp": 22,
+    **dict.fromkeys(("vcmax", "vcmin"), 21),
+}
 # Cycles a repeat in (16-bit, 32-bit) [K]; vcadd's 32-bit figure, vmax, vmin and vaxpy are [M]'s. Others take 1.
 REPEAT_CYCLES = {
     **dict.fromkeys(("vadd", "vsub", "vmul", "vmax", "vmin", "vaxpy"), (2, 2)),
