@@ -17,6 +17,10 @@ def check_cases(name):
     return pytest.mark.parametrize("arguments", [case.arguments for case in cases], ids=[case.label for case in cases])
 
 
+def first_input(name):
+    return operators()[name].declaration.inputs[0].name
+
+
 def call(name, arguments, **changes):
     return getattr(ops, name)(**(arguments | changes))
 
@@ -36,7 +40,7 @@ def assert_correct(name, arguments, **changes):
     result = call(name, arguments)
     assert snapshot(arguments) == before
     assert check.judge(operators()[name], arguments, result).faults == ()
-    x = arguments["x"]
+    x = arguments[first_input(name)]
     for output in check.as_tuple(result):
         assert type(output) is type(x)
         assert storage(output).dtype == (arguments.get("out_dtype") or storage(x).dtype)

@@ -13,6 +13,8 @@ from pathlib import Path
 
 import pytest
 
+from tbe_ops.operators.registry import operators
+
 ROOT = Path(__file__).parents[1]
 SHIPPED = {"tbe_ops": "tbe_ops", "impl": "tbe_ops/impl", "op_info": "tbe_ops/op_info"}
 
@@ -96,4 +98,4 @@ def test_one_operator_compiles_and_passes_its_check(installed):
 @pytest.mark.slow
 def test_the_whole_check_passes(installed):
     folder, _ = installed
-    assert check(folder) == {"layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm", "gelu_matmul", "rope"}
+    assert check(folder) == set(operators())

@@ -81,8 +81,8 @@ def _in_precision(function: Function, case: Workload, inputs: NamedArrays, preci
         return function
     dtype = _DTYPES[case.dtype]
 
-    def widened(x: torch.Tensor) -> torch.Tensor:
-        return function(x.float()).to(dtype)
+    def widened(*activations: torch.Tensor) -> torch.Tensor:
+        return function(*[each.float() for each in activations]).to(dtype)
 
     def widened_with_residual(x: torch.Tensor, residual: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         y, total = function(x.float(), residual)

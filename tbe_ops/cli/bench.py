@@ -21,6 +21,7 @@ _VERDICTS = {True: "met", False: "missed", None: "not judged"}
     default="core",
     show_default=True,
     help="general: bf16, other widths, residual forms, transposed weights, NC1HWC0 and FRACTAL_NZ. "
+    "gated: the gated activation and its product. "
     "frameworks: inside PyTorch, TensorFlow and MindSpore, and whole models (the OPERATOR patch).",
 )
 @click.option(

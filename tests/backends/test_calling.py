@@ -13,6 +13,7 @@ from support import (
     assert_refused,
     call,
     compilations,
+    first_input,
     to_torch,
 )
 
@@ -29,13 +30,18 @@ def example(name, dtype="float16"):
     return next(case.arguments for _, case in plan([name]) if case.label.startswith(dtype))
 
 
+def call_on(name, arguments, x, **changes):
+    """With `x` as the first input."""
+    return call(name, arguments | {first_input(name): x}, **changes)
+
+
 def arrays(arguments):
     return {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
 
 
 def with_length(arguments, length):
-    """The inputs shaped like x, repeated or cut to `length` along the first axis."""
-    shape = arguments["x"].shape
+    """The inputs shaped like the first, repeated or cut to `length` along the first axis."""
+    shape = next(iter(arguments.values())).shape
     like_x = {name: value for name, value in arrays(arguments).items() if value.shape == shape}
     return arguments | {name: np.resize(value, (length, *shape[1:])) for name, value in like_x.items()}
 
@@ -72,7 +78,7 @@ def test_dlpack_inputs(name, dtype):
     tensors = {key: to_torch(array) for key, array in arrays(arguments).items()}
     expected = call(name, arguments)
     assert_identical(call(name, arguments, **tensors), expected)
-    assert_identical(call(name, arguments, x=tensors["x"].mT.contiguous().mT), expected)
+    assert_identical(call_on(name, arguments, tensors[first_input(name)].mT.contiguous().mT), expected)
 
 
 @every_operator
@@ -100,17 +106,17 @@ def test_nothing_around_out_is_written(name):
 def test_out_may_be_x(name, view):
     arguments = example(name)
     expected = call(name, arguments)
-    x = WRITABLE_VIEWS.get(view, np.copy)(arguments["x"])
-    assert_identical(call(name, arguments, x=x, out=x), expected)
+    x = WRITABLE_VIEWS.get(view, np.copy)(arguments[first_input(name)])
+    assert_identical(call_on(name, arguments, x, out=x), expected)
     assert_identical(x, as_tuple(expected)[0])
 
 
 @pytest.mark.parametrize("name", NOT_PRODUCTS)
 def test_out_may_partly_overlap_x(name):
     arguments = example(name)
-    expected, shape = call(name, arguments), arguments["x"].shape
-    memory = np.concatenate([arguments["x"].ravel(), np.zeros(64, "float16")])
-    assert_identical(call(name, arguments, x=memory[:-64].reshape(shape), out=memory[64:].reshape(shape)), expected)
+    expected, shape = call(name, arguments), arguments[first_input(name)].shape
+    memory = np.concatenate([arguments[first_input(name)].ravel(), np.zeros(64, "float16")])
+    assert_identical(call_on(name, arguments, memory[:-64].reshape(shape), out=memory[64:].reshape(shape)), expected)
 
 
 @every_operator
@@ -119,7 +125,7 @@ def test_a_result_outlives_later_calls(name):
     view = as_tuple(call(name, arguments))[0][1:]
     kept = view.copy()
     for _ in range(4):
-        call(name, arguments, x=-arguments["x"])
+        call_on(name, arguments, -arguments[first_input(name)])
     assert_identical(view, kept)
 
 
@@ -165,17 +171,17 @@ def test_other_dtypes_are_refused(name, dtype):
 def test_big_endian_input(name):
     arguments = example(name)
     expected = call(name, arguments)
-    assert_identical(call(name, arguments, x=arguments["x"].astype(">f2")), expected)
+    assert_identical(call_on(name, arguments, arguments[first_input(name)].astype(">f2")), expected)
 
 
 @every_operator
 def test_bad_arguments_are_refused(name):
     arguments = example(name)
-    y = as_tuple(call(name, arguments))[0]
+    x, y = first_input(name), as_tuple(call(name, arguments))[0]
     for changes, words in [
-        ({"x": None}, ["x", "None"]),
-        ({"x": "x.npy"}, ["x", "str"]),
-        ({"x": np.ma.masked_array(arguments["x"])}, ["x", "masked"]),
+        ({x: None}, [x, "None"]),
+        ({x: "x.npy"}, [x, "str"]),
+        ({x: np.ma.masked_array(arguments[x])}, [x, "masked"]),
         ({"soc": "Ascend999"}, ["Ascend999", "Ascend910B1"]),
         ({"backend": "cuda"}, ["backend", "cuda", "cpu"]),
         ({"out": y[1:]}, ["out", str(y[1:].shape), str(y.shape)]),

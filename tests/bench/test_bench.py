@@ -27,6 +27,8 @@ SMALL = {
     "add_rms_norm": (3, 64),
     "rope": (1, 3, 2, 16),
     "gelu_matmul": (3, 64, 32),
+    "gated_activation": (3, 64),
+    "gated_matmul": (3, 64, 32),
 }
 ONE_CASE = ["bench", "rms_norm", "--case", "1x4096-fp32", "--rounds", "1"]
 
@@ -50,7 +52,7 @@ def measured(case, peers=()):
 @pytest.mark.parametrize("dtype", ["fp16", "bf16", "fp32"])
 @pytest.mark.parametrize("operator", SMALL)
 def test_every_formulation_gives_the_right_result(operator, dtype, short_turns):
-    case = workload(operator, SMALL[operator], dtype, transpose_w=operator == "gelu_matmul" and dtype == "fp16")
+    case = workload(operator, SMALL[operator], dtype, transpose_w=operator.endswith("matmul") and dtype == "fp16")
     result = measured(case, ["torch", "onnxruntime"])
     assert result.faults == {}
     assert set(result.timings) == {OURS, "torch", "onnxruntime", COPY}

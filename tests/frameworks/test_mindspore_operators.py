@@ -7,6 +7,7 @@ import mindspore as ms
 import numpy as np
 import pytest
 from mindspore import Tensor, nn, ops
+from tails import assert_gradients_in_the_tails
 
 import tbe_ops
 import tbe_ops.mindspore as fused
@@ -94,7 +95,7 @@ def tensors_of(arguments):
 
 def assert_correct(name, arguments, result):
     outputs = tuple(map(array, check.as_tuple(result)))
-    assert outputs[0].dtype == arguments.get("out_dtype", arguments["x"].dtype)
+    assert outputs[0].dtype == arguments.get("out_dtype", next(iter(arguments.values())).dtype)
     assert check.judge(operators()[name], arguments, outputs).faults == ()
 
 
@@ -119,6 +120,9 @@ CASES = {
     "add_rms_norm": ("add_rms_norm", {**norm_inputs(), "gamma": GAMMA}),
     "gelu_matmul": ("gelu_matmul", {"x": X, "w": normal(8, 5), "bias": normal(5)}),
     "erf": ("gelu_matmul", {"x": X, "w": normal(5, 8), "approximate": "none", "transpose_w": True}),
+    "QuickGELU": ("gelu_matmul", {"x": X, "w": normal(8, 5), "approximate": "sigmoid"}),
+    "gated_activation": ("gated_activation", {"gate": X, "up": X[::-1].copy(), "activation": "gelu"}),
+    "gated_matmul": ("gated_matmul", {"gate": X, "up": X[::-1].copy(), "w": normal(8, 5), "bias": normal(5)}),
     "rope": ("rope", rope_inputs((2, 3, 2, 8), (5, 4))),
     "repeated positions": (
         "rope",
@@ -190,6 +194,15 @@ def test_narrow_dtypes(mode, name, arguments, tolerance):
     assert_differentiates(name, arguments, tolerance)
 
 
+def test_gradients_of_the_activations_are_right_in_both_tails():
+    def gradients(name, arguments):
+        call = Call(name, arguments)
+        found = ops.GradOperation(get_all=True)(call)(*tensors_of(arguments))
+        return dict(zip(call.names, map(array, found), strict=True))
+
+    assert_gradients_in_the_tails(gradients)
+
+
 def test_views_are_read_as_their_values():
     x = Tensor(normal(8, 6)).transpose(1, 0)[1::2]
     assert_correct("rms_norm", {"x": normal(8, 6).T[1::2]}, fused.rms_norm(x))
@@ -203,13 +216,15 @@ def of_length(name, length):
         "add_layer_norm": {**inputs, "gamma": GAMMA, "beta": BETA},
         "add_rms_norm": {**inputs, "gamma": GAMMA},
         "gelu_matmul": {"x": inputs["x"], "w": normal(8, 5), "bias": normal(5)},
+        "gated_activation": {"gate": inputs["x"], "up": inputs["residual"]},
+        "gated_matmul": {"gate": inputs["x"], "up": inputs["residual"], "w": normal(8, 5)},
         "rope": rope_inputs((2, length, 2, 8), (max(length, 1), 4)),
     }[name]
 
 
 def with_open_axes(arguments):
     """The batch size, the length and a table's rows are unknown."""
-    counts = {"x": 2, "residual": 2, "cos": 1, "sin": 1}
+    counts = {"x": 2, "residual": 2, "gate": 2, "up": 2, "cos": 1, "sin": 1}
     return [
         unknown(*[None] * counts[key], *value.shape[counts[key] :]) if key in counts else Tensor(value)
         for key, value in arguments.items()
@@ -232,11 +247,11 @@ def test_one_compilation_serves_every_length(mode, name):
 
 
 @graph_mode
-@pytest.mark.parametrize("name", ["add_layer_norm", "rms_norm", "gelu_matmul", "rope"])
+@pytest.mark.parametrize("name", ["add_layer_norm", "rms_norm", "gelu_matmul", "gated_matmul", "rope"])
 def test_gradients_with_an_unknown_length(mode, name):
     arguments = of_length(name, 1)
     cell = Gradients(Call(name, arguments))
-    dout = unknown(None, None, *((5,) if name == "gelu_matmul" else arguments["x"].shape[2:]))
+    dout = unknown(None, None, *((5,) if "w" in arguments else arguments["x"].shape[2:]))
     cell.set_inputs(*with_open_axes(arguments), *[dout] * len(operators()[name].declaration.outputs))
     for length in (1, 5, 0):
         assert_differentiates(name, of_length(name, length), cell=cell)

@@ -1,4 +1,4 @@
-"""The six functions: values, gradients, nodes and refusals."""
+"""The functions: values, gradients, nodes and refusals."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -6,13 +6,14 @@ from functools import partial
 import numpy as np
 import pytest
 import tensorflow as tf
+from tails import assert_gradients_in_the_tails
 from tensorflow.python.framework import kernels
 
 import tbe_ops
 from tbe_ops import ArgumentError
 from tbe_ops.operators import judging as check
 from tbe_ops.operators.norms.cases import norm_case
-from tbe_ops.operators.products.cases import product_case
+from tbe_ops.operators.products.cases import gated_case, gated_product_case, product_case
 from tbe_ops.operators.registry import operators
 from tbe_ops.operators.rope.cases import rope_case
 
@@ -32,6 +33,11 @@ CASES = [
     ("rope", rope_case((2, 2, 3, 8), "float32", "interleaved", "BNSD", rotary_dim=4, rows="positions [B, S]")),
     ("rope", rope_case((2, 3, 2, 6), "float32", "interleaved", rows="per batch", per_element=True)),
     ("rope", rope_case((2, 2, 3, 8), "float16", "half", "BNSD", rotary_dim=6, rows="positions [S]", per_element=True)),
+    ("gelu_matmul", product_case((3, 8, 5), "float32", "sigmoid")),
+    ("gated_activation", gated_case((2, 3, 8), "bfloat16")),
+    ("gated_activation", gated_case((5,), "float32", "gelu")),
+    ("gated_matmul", gated_product_case((2, 3, 8, 5), "float32")),
+    ("gated_matmul", gated_product_case((8, 5), "float32", "gelu_tanh", transpose_w=True)),
 ]
 each_case = pytest.mark.parametrize(
     ("name", "arguments"),
@@ -95,6 +101,17 @@ def test_values_and_gradients_eagerly_and_with_unknown_ranks(ops, name, argument
             assert (gradient.dtype, gradient.shape) == (arguments[key].dtype, expected.shape)
             error = np.abs(gradient.astype(np.float64) - expected).max()
             assert error < GRADIENT_TOLERANCE[gradient.dtype.name] * np.abs(expected).max(), key
+
+
+def test_gradients_of_the_activations_are_right_in_both_tails(ops):
+    def gradients(name, arguments):
+        tensors = tensors_of(arguments)
+        with tf.GradientTape() as tape:
+            tape.watch(tensors)
+            y = getattr(ops, name)(**(arguments | tensors))
+        return {key: gradient.numpy() for key, gradient in tape.gradient(y, tensors).items()}
+
+    assert_gradients_in_the_tails(gradients)
 
 
 @pytest.mark.parametrize("in_graph", [False, True])
@@ -193,6 +210,7 @@ def test_another_device_is_refused(ops):
         ("layer_norm", CASES[0][1].arguments),
         ("rms_norm", norm_case(["x", "gamma"], (2, 8), "float32").arguments),
         ("gelu_matmul", {key: value for key, value in CASES[8][1].arguments.items() if key != "out_dtype"}),
+        ("gelu_matmul", {key: value for key, value in CASES[15][1].arguments.items() if key != "out_dtype"}),
         ("rope", {key: CASES[11][1].arguments[key] for key in ("x", "cos", "sin", "mode", "layout")}),
     ],
 )

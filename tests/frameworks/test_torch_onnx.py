@@ -26,11 +26,13 @@ class Everything(nn.Module):
         self.rotary = fused.RotaryEmbedding(8, 64, mode="interleaved")
         self.first, self.second = fused.AddLayerNorm(32), fused.AddRMSNorm(32, 0.25)
         self.down = fused.GeluLinear(32, 16, bias=False)
+        self.w = nn.Parameter(torch.randn(32, 32) / 32)
 
     def forward(self, tokens):
         heads = (tokens[..., None] * torch.arange(32)).float().sin().view(*tokens.shape, 2, 16)
         heads = fused.layer_norm(self.rotary(heads, tokens), beta=self.beta, axis=(2, 3), epsilon=0.5)
         y, total = self.second(*self.first(heads.flatten(2), fused.rms_norm(heads.flatten(2))))
+        y = fused.gated_matmul(y, fused.gated_activation(y, total, activation="gelu"), self.w)
         return self.down(y + total).reshape(y.shape[0] * y.shape[1], 16)
 
 
@@ -95,6 +97,8 @@ def test_nodes_have_the_inputs_and_every_attribute_of_op_info(export, dynamo):
         "FusedRmsNorm": (1, 1, {"axes": [-1], "epsilon": pytest.approx(1e-6)}),
         "FusedAddLayerNorm": (4, 2, {"axes": [-1], "epsilon": pytest.approx(1e-5)}),
         "FusedAddRmsNorm": (3, 2, {"axes": [-1], "epsilon": 0.25}),
+        "FusedGatedActivation": (2, 1, {"activation": b"gelu"}),
+        "FusedGatedMatMul": (3, 1, {"activation": b"silu", "transpose_w": 0, "out_dtype": b"same"}),
         "FusedGeluMatMul": (2, 1, {"approximate": b"none", "transpose_w": 1, "out_dtype": b"same"}),
     }
 

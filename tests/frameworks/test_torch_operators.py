@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from tails import arrays_of, assert_gradients_in_the_tails
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional
@@ -19,6 +20,12 @@ from tbe_ops.torch.tensors import to_array, to_tensor
 
 HEADS, TABLE = (2, 5, 3, 16), (9, 8)
 ROWS = torch.tensor([[4, 4, 0, 8, 1], [2, 4, 7, 7, 3]])
+ACTIVATIONS = {
+    "silu": functional.silu,
+    "sigmoid": lambda x: x * torch.sigmoid(1.702 * x),
+    **dict.fromkeys(["gelu", "none"], functional.gelu),
+    **dict.fromkeys(["gelu_tanh", "tanh"], lambda x: functional.gelu(x, approximate="tanh")),
+}
 
 
 def tensors(dtype=torch.float32, **shapes):
@@ -50,10 +57,16 @@ def plain(name, **arguments):
     """The operator in PyTorch's elementary ones, as a tuple."""
     if name == "rope":
         return (plain_rope(**arguments),)
-    if name == "gelu_matmul":
-        w = arguments["w"].T if arguments.get("transpose_w") else arguments["w"]
-        gelu = functional.gelu(arguments["x"], approximate=arguments.get("approximate", "tanh"))
-        return (gelu @ w + arguments.get("bias", 0),)
+    if name.startswith(("gelu", "gated")):
+        if name == "gelu_matmul":
+            left = ACTIVATIONS[arguments.get("approximate", "tanh")](arguments["x"])
+        else:
+            left = ACTIVATIONS[arguments.get("activation", "silu")](arguments["gate"]) * arguments["up"]
+        if "w" not in arguments:
+            return (left,)
+        return (
+            left @ (arguments["w"].T if arguments.get("transpose_w") else arguments["w"]) + arguments.get("bias", 0),
+        )
     total = arguments.pop("x") + arguments.pop("residual", 0)
     arguments.setdefault("epsilon", 1e-5 if "layer" in name else 1e-6)
     y = plain_norm(total, **arguments, centred="layer" in name)
@@ -68,8 +81,13 @@ USUAL = [
     ("add_rms_norm", {"x": X, "residual": X, "gamma": (16,)}, {}),
     ("gelu_matmul", {"x": X, "w": (16, 7), "bias": (7,)}, {}),
     ("rope", {"x": HEADS, "cos": TABLE, "sin": TABLE}, {}),
+    ("gated_activation", {"gate": X, "up": X}, {}),
+    ("gated_matmul", {"gate": X, "up": X, "w": (16, 7), "bias": (7,)}, {}),
 ]
 UNUSUAL = [
+    ("gated_activation", {"gate": (), "up": ()}, {"activation": "gelu_tanh"}),
+    ("gated_matmul", {"gate": (16,), "up": (16,), "w": (7, 16)}, {"activation": "gelu", "transpose_w": True}),
+    ("gelu_matmul", {"x": X, "w": (16, 7)}, {"approximate": "sigmoid"}),
     ("layer_norm", {"x": X, "beta": (5,)}, {"axis": 1, "epsilon": 0.5}),
     ("layer_norm", {"x": (16,)}, {}),
     ("rms_norm", {"x": X}, {"axis": (-1, -2), "epsilon": 0.5}),
@@ -127,10 +145,9 @@ def test_second_derivatives_match_float64():
         for dtype in (torch.float32, torch.float64):
             inputs = tensors(dtype, **shapes)
             y = getattr(fused, name)(**inputs) if dtype == torch.float32 else plain(name, **inputs)
-            (dx,) = torch.autograd.grad(
-                (y[0] if isinstance(y, tuple) else y).sin().sum(), inputs["x"], create_graph=True
-            )
-            penalties.append(torch.autograd.grad(dx.square().sum(), inputs["x"])[0].double())
+            x = next(iter(inputs.values()))
+            (dx,) = torch.autograd.grad((y[0] if isinstance(y, tuple) else y).sin().sum(), x, create_graph=True)
+            penalties.append(torch.autograd.grad(dx.square().sum(), x)[0].double())
         torch.testing.assert_close(*penalties, rtol=0, atol=1e-4 * penalties[1].abs().max().item())
 
 
@@ -149,7 +166,7 @@ def test_strided_and_empty_tensors():
     x, gamma = torch.randn(16, 5, 2).permute(2, 1, 0), torch.randn(32)[::2].requires_grad_()
     torch.testing.assert_close(fused.rms_norm(x, gamma), functional.rms_norm(x, (16,), gamma, 1e-6))
     for name, shapes, _ in USUAL:
-        inputs = tensors(**{key: (2, 0, *s[2:]) if key in ("x", "residual") else s for key, s in shapes.items()})
+        inputs = tensors(**{key: (2, 0, *s[2:]) if s in (X, HEADS) else s for key, s in shapes.items()})
         y = getattr(fused, name)(**inputs)
         y = y[0] if isinstance(y, tuple) else y
         assert y.shape[:2] == (2, 0)
@@ -274,6 +291,26 @@ def test_autocast_follows_the_stock_layers():
     assert ours.down.weight.grad.dtype == torch.float32
 
 
+def test_the_gated_operators_follow_autocast():
+    gate, up, w = tensors(gate=X, up=X, w=(16, 7)).values()
+    with torch.autocast("cpu"):
+        left = functional.silu(gate.bfloat16()) * up
+        torch.testing.assert_close(fused.gated_activation(gate.bfloat16(), up), left, rtol=2**-7, atol=0)
+        y = fused.gated_matmul(gate.bfloat16(), up, w)
+        torch.testing.assert_close(y, left @ w, rtol=0, atol=0.1)
+    y.sum().backward()
+    assert {each.grad.dtype for each in (gate, up, w)} == {torch.float32}
+
+
+def test_gradients_of_the_activations_are_right_in_both_tails():
+    def gradients(name, arguments):
+        inputs = {key: torch.tensor(value, requires_grad=True) for key, value in arrays_of(arguments).items()}
+        getattr(fused, name)(**(arguments | inputs)).sum().backward()
+        return {key: tensor.grad.numpy() for key, tensor in inputs.items()}
+
+    assert_gradients_in_the_tails(gradients)
+
+
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_one_compiled_graph_serves_every_batch_and_length(backend):
     torch.compiler.reset()
@@ -290,10 +327,10 @@ def test_one_compiled_graph_serves_every_batch_and_length(backend):
         torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
 
 
-def test_inductor_runs_all_six_operators():
+def test_inductor_runs_every_operator():
     def chain(x, w, cos, sin):
         y, total = fused.add_rms_norm(*fused.add_layer_norm(fused.rms_norm(x), fused.layer_norm(x)))
-        return fused.gelu_matmul(fused.rope(y, cos, sin), w), total
+        return fused.gelu_matmul(fused.rope(y, cos, sin), w), fused.gated_matmul(fused.gated_activation(y, x), total, w)
 
     compiled = torch.compile(chain, fullgraph=True, dynamic=True)
     for length in (5, 7):

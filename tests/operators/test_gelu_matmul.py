@@ -77,7 +77,7 @@ def test_gelu_is_rounded_to_the_input_dtype_and_summed_in_float32(m):
     assert_identical(y, np.full((m, 8), 4096 * float(gelu(x[0, :1], "tanh").astype("float16")[0]), "float32"))
 
 
-@pytest.mark.parametrize("approximate", ["tanh", "none"])
+@pytest.mark.parametrize("approximate", ["tanh", "none", "sigmoid"])
 def test_gelu_of_every_finite_float16_is_within_one_step(approximate):
     values = np.arange(2**16, dtype=np.uint16).view(np.float16)
     values = values[np.isfinite(values)]
@@ -86,11 +86,11 @@ def test_gelu_of_every_finite_float16_is_within_one_step(approximate):
     assert (np.abs(gelu_of(values, approximate) - expected) <= step).all()
 
 
-@pytest.mark.parametrize("approximate", ["tanh", "none"])
-def test_float32_gelu_is_relatively_accurate_in_both_tails(approximate):
-    values = np.concatenate([np.linspace(-9, 12, 4001), np.geomspace(1e-30, 3e38, 200)]).astype("float32")
+@pytest.mark.parametrize(("approximate", "end"), [("tanh", 9), ("none", 9), ("sigmoid", 50)])
+def test_float32_gelu_is_relatively_accurate_in_both_tails(approximate, end):
+    values = np.concatenate([np.linspace(-end, 12, 4001), np.geomspace(1e-30, 3e38, 200)]).astype("float32")
     np.testing.assert_allclose(gelu_of(values, approximate), gelu(values, approximate), rtol=2.0**-13)
-    far = -np.geomspace(15, 3e38, 200).astype("float32")
+    far = -np.geomspace(end + 6, 3e38, 200).astype("float32")
     np.testing.assert_allclose(gelu_of(far, approximate), 0, atol=1e-37)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from tbe_ops.core.workloads import NamedArrays, SpeedTarget, Workload
 
 EPSILON = 1e-5
-ROW_WISE = SpeedTarget("norms and RoPE", 1.6, 1.0)
+ROW_WISE = SpeedTarget("norms and RoPE", 2.3, 1.0)
 TARGET_SHAPE, TARGET_OVERHEAD = (2048, 4096), 1.15  # in a framework's graph
 
 

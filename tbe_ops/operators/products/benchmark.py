@@ -1,4 +1,4 @@
-"""GELU+MatMul's timed calls, and the speed that they should reach."""
+"""The timed calls of the activations and their products, and the speed that they should reach."""
 
 import math
 from collections.abc import Callable
@@ -7,7 +7,9 @@ import numpy as np
 
 from tbe_ops.core.workloads import NamedArrays, SpeedTarget, Workload
 
-PRODUCTS = SpeedTarget("GELU+MatMul", 1.2, 1.0)
+PRODUCTS = SpeedTarget("GELU+MatMul", 1.25, 1.0)
+GATED_ACTIVATIONS = SpeedTarget("gated activation", 1.5, 1.0)
+GATED_PRODUCTS = SpeedTarget("gated product", 1.15, 1.0)
 
 
 class ProductWorkload(Workload):
@@ -33,6 +35,35 @@ class ProductWorkload(Workload):
         return {"x": normal(m, k), "w": w / math.sqrt(k), "bias": normal(n)}
 
 
+class GatedProductWorkload(ProductWorkload):
+    """Without a bias, as in the models that have a gate."""
+
+    target, activations = GATED_PRODUCTS, ("gate", "up")
+
+    @property
+    def attributes(self) -> dict[str, object]:
+        return {"activation": "silu", "transpose_w": self.transpose_w}
+
+    def draw(self, normal: Callable[..., np.ndarray]) -> NamedArrays:
+        arrays = super().draw(normal)
+        return {"gate": arrays["x"], "up": normal(*self.shape[:2]), "w": arrays["w"]}
+
+
+class GatedWorkload(Workload):
+    """`shape` is that of gate and up."""
+
+    target, formatted_input, activations = GATED_ACTIVATIONS, "gate", ("gate", "up")
+
+    @property
+    def attributes(self) -> dict[str, object]:
+        return {"activation": "silu"}
+
+    def draw(self, normal: Callable[..., np.ndarray]) -> NamedArrays:
+        return {"gate": normal(*self.shape), "up": normal(*self.shape)}
+
+
+# The down projections of SmolLM-135M and Llama-2-7B. The largest takes a second a call, so they are a suite apart.
+_GATED_SHAPES = [(m, k, n) for k, n in ((1536, 576), (11008, 4096)) for m in (128, 2048)]
 _NAMES = ["gelu_matmul"]
 _SHAPES = ((1, 4096, 4096), (128, 3072, 768), (1024, 4096, 4096))
 SUITES = {
@@ -42,6 +73,10 @@ SUITES = {
         *ProductWorkload.grid(_NAMES, [(128, 5120, 1000)]),
         *ProductWorkload.grid(_NAMES, _SHAPES, transpose_w=True),
         *ProductWorkload.grid(_NAMES, _SHAPES[:2], format="FRACTAL_NZ"),
+    ],
+    "gated": [
+        *GatedWorkload.grid(["gated_activation"], [shape[:2] for shape in _GATED_SHAPES]),
+        *GatedProductWorkload.grid(["gated_matmul"], _GATED_SHAPES),
     ],
     "frameworks": ProductWorkload.grid(_NAMES, _SHAPES[1:2], ["fp32"]),
 }

@@ -1,41 +1,30 @@
-"""GELU+MatMul's gradients, from MindSpore's own operators in float32."""
+"""The gradients of the activations and their products, from MindSpore's own operators in float32."""
 
-import math
 from typing import Any
 
-from mindspore import Tensor, ops
+from mindspore import ops
 
 from tbe_ops.operators.mindspore_support import Backward, Tensors, as_rows, like, sum_over, wide
-
-_TANH_SCALE = math.sqrt(2 / math.pi)
-_TANH_CUBIC = 0.044715
-_SQRT_HALF = math.sqrt(0.5)
-_NORMAL_PEAK = 1 / math.sqrt(2 * math.pi)
-_GELU_FLAT = 20.0  # beyond it the slope is 0 or 1, and a cube could overflow
+from tbe_ops.operators.products.slopes import left_factor
 
 
-def _gelu_and_slope(x: Tensor, approximate: str) -> tuple[Tensor, Tensor]:
-    near = ops.minimum(ops.maximum(x, -_GELU_FLAT), _GELU_FLAT)
-    square = near * near
-    if approximate == "tanh":
-        inner = 2 * _TANH_SCALE * near * (1 + _TANH_CUBIC * square)
-        share = ops.sigmoid(inner)
-        density = share * (1 - share) * (2 * _TANH_SCALE) * (1 + 3 * _TANH_CUBIC * square)
-    else:
-        share = 0.5 * ops.erfc(near * -_SQRT_HALF)
-        density = ops.exp(-0.5 * square) * _NORMAL_PEAK
-    return x * share, share + near * density
+def gradients(name: str, transpose_w: bool = False, **attributes: Any) -> Backward:
+    count, form = (1, attributes["approximate"]) if name == "gelu_matmul" else (2, attributes["activation"])
+    value_and_slopes = left_factor(ops, form)
 
+    def of_activation(inputs: Tensors, dout: Any) -> Tensors:
+        _, slopes = value_and_slopes((wide(inputs[0]), wide(inputs[1])))
+        return like(wide(dout) * slopes[0], inputs[0]), like(wide(dout) * slopes[1], inputs[1])
 
-def gradients(name: str, approximate: str, transpose_w: bool, out_dtype: str) -> Backward:
-    def backward(inputs: Tensors, dout: Any) -> Tensors:
-        x, w, dy = inputs[0], inputs[1], as_rows(dout)
-        gelu, slope = _gelu_and_slope(as_rows(x), approximate)
-        dx = like(ops.reshape(ops.MatMul(False, not transpose_w)(dy, wide(w)) * slope, x.shape), x)
+    def of_product(inputs: Tensors, dout: Any) -> Tensors:
+        x, w, dy = inputs[0], inputs[count], as_rows(dout)
+        left, slopes = value_and_slopes([as_rows(each) for each in inputs[:count]])
+        d_left = ops.MatMul(False, not transpose_w)(dy, wide(w))
+        found = tuple([like(ops.reshape(d_left * slope, x.shape), x) for slope in slopes])
         over_rows = ops.MatMul(True, False)
-        dw = like(over_rows(dy, gelu) if transpose_w else over_rows(gelu, dy), w)
-        if len(inputs) == 2:
-            return dx, dw
-        return dx, dw, like(sum_over(dy, (0,)), inputs[2])
+        found += (like(over_rows(dy, left) if transpose_w else over_rows(left, dy), w),)
+        if len(inputs) == len(found):
+            return found
+        return found + (like(sum_over(dy, (0,)), inputs[-1]),)  # noqa: RUF005
 
-    return backward
+    return of_activation if name == "gated_activation" else of_product

@@ -19,8 +19,9 @@ def activate(x: np.ndarray, activation: str) -> np.ndarray:
     if activation == "gelu":
         return 0.5 * x * np.vectorize(math.erfc, otypes=[np.float64])(-x / math.sqrt(2))
     with np.errstate(over="ignore"):
-        slopes = {"silu": 1.0, "gelu_sigmoid": 1.702, "gelu_tanh": 2 * math.sqrt(2 / math.pi) * (1 + 0.044715 * x * x)}
-        return x / (1 + np.exp(-slopes[activation] * x))
+        if activation == "gelu_tanh":
+            return x / (1 + np.exp(-2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+        return x / (1 + np.exp(-{"silu": 1.0, "gelu_sigmoid": 1.702}[activation] * x))
 
 
 def gated_activation(gate: np.ndarray, up: np.ndarray, *, activation: str) -> np.ndarray:

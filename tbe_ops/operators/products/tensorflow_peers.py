@@ -11,4 +11,6 @@ def gelu_matmul(x: tf.Tensor, w: Any, bias: Any = None, approximate: str = "tanh
     dense = keras.layers.Dense(kernel.shape[1], use_bias=bias is not None, dtype=x.dtype.name)
     dense.build(x.shape)
     dense.set_weights([tf.cast(each, x.dtype) for each in (kernel, bias) if each is not None])
+    if approximate == "sigmoid":
+        return lambda x: dense(x * tf.sigmoid(1.702 * x))
     return lambda x: dense(keras.activations.gelu(x, approximate == "tanh"))

@@ -1,4 +1,4 @@
-"""GELU+MatMul as PyTorch computes it, for the benchmark."""
+"""The activations and their products as PyTorch computes them, for the benchmark."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,23 +8,44 @@ from torch.nn import functional
 
 from tbe_ops.core.workloads import Workload
 
+Formulations = dict[str, Callable[..., Any]]
 
-def formulations(case: Workload, weights: list[torch.Tensor], compiled: bool) -> dict[str, Callable[..., Any]]:
+
+def formulations(case: Workload, weights: list[torch.Tensor], compiled: bool) -> Formulations:
+    if not case.is_product:
+        return {"silu, mul": _gated} if compiled else {"silu, mul": _gated, "silu, mul_": _gated_in_place}
+    if case.operator == "gelu_matmul":
+        return _products(lambda x: functional.gelu(x, approximate="tanh"), case, compiled, *weights)
+    return _products(_gated if compiled else _gated_in_place, case, compiled, *weights)
+
+
+def _gated(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    return functional.silu(gate) * up
+
+
+def _gated_in_place(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    return functional.silu(gate).mul_(up)
+
+
+def _products(
+    left: Callable[..., torch.Tensor], case: Workload, compiled: bool, w: torch.Tensor, bias: torch.Tensor | None = None
+) -> Formulations:
     """PyTorch has other kernels for each order of w in memory, so it gets both."""
-    w, bias = weights
     w = w.T if case.transpose_w else w
-    by_rows = w.contiguous()
-    by_columns, bias = (torch.nn.Parameter(weight, requires_grad=False) for weight in (w.T.contiguous(), bias))
+    by_rows, by_columns = w.contiguous(), torch.nn.Parameter(w.T.contiguous(), requires_grad=False)
+    bias = None if bias is None else torch.nn.Parameter(bias, requires_grad=False)
 
-    def addmm(x: torch.Tensor) -> torch.Tensor:
-        return torch.addmm(bias, functional.gelu(x, approximate="tanh"), by_rows)
+    def addmm(*activations: torch.Tensor) -> torch.Tensor:
+        return left(*activations) @ by_rows if bias is None else torch.addmm(bias, left(*activations), by_rows)
 
-    def linear(x: torch.Tensor) -> torch.Tensor:
-        return functional.linear(functional.gelu(x, approximate="tanh"), by_columns, bias)
+    def linear(*activations: torch.Tensor) -> torch.Tensor:
+        return functional.linear(left(*activations), by_columns, bias)
 
-    return {"frozen linear": linear} if compiled else {"addmm": addmm, "linear": linear}
+    return {"frozen linear": linear} if compiled else {"mm" if bias is None else "addmm": addmm, "linear": linear}
 
 
 def stock(operator: str, given: dict[str, Any]) -> Callable[[torch.Tensor], torch.Tensor]:
     weight = given["w"] if given["transpose_w"] else given["w"].T.contiguous()
+    if given["approximate"] == "sigmoid":
+        return lambda x: functional.linear(x * torch.sigmoid(1.702 * x), weight, given["bias"])
     return lambda x: functional.linear(functional.gelu(x, approximate=given["approximate"]), weight, given["bias"])
