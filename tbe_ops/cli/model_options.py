@@ -72,9 +72,14 @@ def _option(setting: "Setting") -> click.Option:
 
 
 def _parse_shape(ctx: click.Context, param: click.Parameter, text: str) -> tuple[int, ...]:
-    sizes, axes = [size.strip() for size in re.split("[,xX×*]", text)], str(param.metavar)
-    if len(sizes) != len(axes.split(",")) or not all(size.isdecimal() and float(size) for size in sizes):
-        raise click.BadParameter(f"{text!r} is not {axes}, each a positive integer")
+    sizes, axes = re.split("[,xX×*]", text), str(param.metavar)
+    return parse_sizes(text, sizes if len(sizes) == len(axes.split(",")) else [], axes)
+
+
+def parse_sizes(text: str, sizes: list[str], expected: str) -> tuple[int, ...]:
+    """`sizes` are the parts of `text`, or none if their number is wrong."""
+    if not sizes or not all(size.strip().isdecimal() and float(size) for size in sizes):
+        raise click.BadParameter(f"{text!r} is not {expected}, each a positive integer")
     if max(map(float, sizes)) >= 2**_SIZE_LIMIT_LOG2:
         raise click.BadParameter(f"{text!r} is past the model's limit: a size must be below 2^{_SIZE_LIMIT_LOG2}")
     return tuple(map(int, sizes))

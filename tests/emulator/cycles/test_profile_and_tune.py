@@ -91,6 +91,28 @@ def test_a_shape_may_be_written_as_it_is_printed(report):
     assert report("profile", "rope", "--shape", "1×8X2x 16")["shape"] == [1, 8, 2, 16]
 
 
+@pytest.mark.parametrize(
+    ("operator", "shape", "baseline"),
+    [("gelu_matmul", "{},64,64", "Unfused pair"), ("rope", "2,{},2,16", "At full memory bandwidth")],
+)
+def test_a_curve_has_the_profile_of_each_length(cli, report, tmp_path, operator, shape, baseline):
+    command = ("profile", operator, "--soc", "310P3", "--shape")
+    found = report(*command, shape.format(7), "--lengths", "100, 1,10,1", "--curve", tmp_path / "c.svg")
+    assert found["lengths"] == [1, 10, 100]
+    assert found["profiles"][1] == report(*command, shape.format(10))
+
+    picture = ElementTree.parse(tmp_path / "c.svg")
+    assert {"This kernel", baseline, "100"} <= {element.text for element in picture.iter()}
+    dots = picture.findall("{*}g")[-1].findall("{*}circle")
+    x, y = np.array([dot.get("transform")[len("translate(") : -1].split() for dot in dots], float).T
+    times = np.log([each["modelled_us"] for each in found["profiles"]])
+    assert x[1] == pytest.approx(x.mean(), abs=0.1) and y[2] < y[0]
+    assert y[1] == pytest.approx(y[0] + (y[2] - y[0]) * (times[1] - times[0]) / (times[2] - times[0]), abs=0.2)
+
+    status, output, _ = cli(*command, shape.format(7), "--lengths", "1,10")
+    assert status == 0 and baseline in output and f"{found['profiles'][1]['modelled_us']:.1f} µs" in output
+
+
 def test_the_timeline_and_the_trace(cli, report, tmp_path):
     picture, trace = tmp_path / "t.svg", tmp_path / "t.json"
     status, output, _ = cli("profile", *SMALL, "--timeline", picture, "--trace", trace)
@@ -119,6 +141,11 @@ def test_the_timeline_and_the_trace(cli, report, tmp_path):
         (("profile", *SMALL[:3], "--soc", "H100"), "not a known chip"),
         (("profile", *SMALL, "--trace", "absent/t.json"), "no folder absent"),
         (("profile", *SMALL, "--trace", "t", "--timeline", "./t"), "two outputs"),
+        (("profile", *SMALL, "--curve", "c.svg"), "needs --lengths"),
+        (("profile", *SMALL, "--lengths", "1,2", "--trace", "t"), "do not go with --lengths"),
+        (("profile", *SMALL, "--lengths", "1,0"), "each a positive integer"),
+        (("profile", *SMALL, "--lengths", "8,8"), "from 2 to 32 different lengths"),
+        (("profile", *SMALL, "--lengths", "1,2000000000"), "at M = 2000000000: this shape is past"),
         (("profile", "rope", "--shape", "1,8,2,7"), "must be even"),
         (("profile", "rope", "--shape", "1,8,2,8", "--dtype", "bfloat16", "--soc", "310P3"), "bfloat16"),
     ],
