@@ -39,7 +39,7 @@ def test_the_page_adds_an_operator(tmp_path, python):
     write(tmp_path, FILE_BLOCK.findall(PAGE))
     commands = re.findall(r"^(?:python|tbe-ops) .*$", PAGE, re.MULTILINE)
     printed = [python(*shlex.split(line.replace("tbe-ops", "python -m tbe_ops"))[1:]) for line in commands]
-    assert "3 of 3 cases passed" in printed[1] and "2 of 2 cases passed" in printed[2]
+    assert "4 of 4 cases passed" in printed[1] and "3 of 3 cases passed" in printed[2]
     assert "FusedSoftmax" in (tmp_path / "op_info" / "fused_softmax.json").read_text()
     sources = tmp_path / "package" / "vendors" / "tbe_ops" / "src"
     assert all("FusedSoftmax" in (sources / name).read_text() for name in ("op_proto.cc", "onnx_parsers.cc"))
@@ -76,7 +76,6 @@ def fused_blend_compute(table, packed, other, shift, divisor, total, product, of
     values = tvm.compute(other.shape, element)
     return [dsl.reduce_sum(values, -1), dsl.cast_to(values, packed.dtype)]
 """,
-    "tbe_ops/operators/blend/__init__.py": "",
 }
 USE_BLEND = """
 import numpy as np
@@ -123,3 +122,57 @@ def blend(a, b, c, d): return ops.blend(a, b, c, None, d, offset=3)""",
 def test_an_operator_need_not_be_like_the_packs_own(tmp_path, python, framework):
     write(tmp_path, [*BLEND.items(), ("use.py", USE_BLEND.format(FRAMEWORKS[framework]))])
     python("use.py")
+
+
+SLIPS = {
+    "impl/declarations/slips.py": """
+from ..common.declaration import Attribute, Declaration, Input, Output
+
+ANY, Y, CAP = Input("x", "float32"), Output("y", "x"), Attribute("cap", 0.0)
+MERGED = Declaration("Merged", "merged", "", [ANY], [Y])
+BRANCHING = Declaration("Branching", "branching", "", [ANY], [Y], [CAP])
+CAPPED = Declaration("Capped", "capped", "", [ANY], [Y], [CAP], known_on_cpu=["cap"])
+SHORT = Declaration(
+    "Short", "short", "", [Input("x", "float32", "B, W"), Input("row", "x", "1|B, W")], [Y], known_on_cpu=["W"]
+)
+""",
+    **{
+        f"impl/fused_{name}.py": f"""
+from tbe import dsl, tvm
+from .common.entry import compute
+from .declarations.slips import {name.upper()}
+
+@compute({name.upper()})
+def formula({parameters}, kernel_name):
+    return {formula}
+"""
+        for name, parameters, formula in [
+            ("merged", "x, y", "dsl.vsub(x, dsl.broadcast(dsl.reduce_max(x, -1, keepdims=True), x.shape))"),
+            ("branching", "x, y, cap", "dsl.vmins(x, cap) if cap != 0 else dsl.vabs(x)"),
+            ("capped", "x, y, cap", "dsl.vmins(x, cap) if cap != 0 else dsl.vabs(x)"),
+            ("short", "x, row, y", "tvm.compute(x.shape, lambda i, j: x[i, j] + row[i, j])"),
+        ]
+    },
+    "use.py": """
+import numpy as np, pytest, tbe_ops as ops
+
+x = np.arange(32, dtype="float32").reshape(4, 8)
+pytest.raises(ops.ToolchainError, ops.merged, x).match("reduces `...`")
+pytest.raises(ops.ToolchainError, ops.branching, x).match("name that in known_on_cpu")
+assert (ops.capped(x).max(), ops.capped(x, cap=3).max()) == (31, 3)
+assert (ops.short(x, x) == 2 * x).all()
+pytest.raises(IndexError, ops.short, x, x[:1])
+pytest.raises(ops.ToolchainError, ops.capped, x, backend="sim").match("no check_supported")
+""",
+}
+
+
+def test_a_slip_in_an_operator_is_an_error_and_no_wrong_answer(tmp_path, python):
+    write(tmp_path, SLIPS.items())
+    python("use.py")
+
+
+def test_a_declaration_belongs_to_one_module(tmp_path, python):
+    write(tmp_path, [("impl/declarations/other.py", "from .rope import ROPE")])
+    with pytest.raises(AssertionError, match=r"rope is declared in impl/declarations/other\.py and again in rope\.py"):
+        python("-c", "import tbe_ops")

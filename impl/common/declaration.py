@@ -5,6 +5,8 @@ The op info, the argument checks, shape inference and every framework's function
 
 from __future__ import annotations
 
+import keyword
+import math
 import numbers
 from dataclasses import dataclass, field
 from typing import Any, Callable, Iterator, Mapping, Sequence
@@ -15,7 +17,6 @@ from .forms import KEEP, Form, like, sizes
 FLOATS = ("float16", "bfloat16", "float32")
 INDICES = ("int32", "int64")
 SAME = "same"  # as the value of a dtype attribute: the first of its output's dtypes
-MAX_TENSORS = 16  # inputs, and outputs, that the CPU's launcher has room for
 
 FLOAT32_SMALLEST, FLOAT32_LARGEST = 2.0**-126, (2 - 2.0**-23) * 2.0**127
 
@@ -77,7 +78,7 @@ class Attribute:
     default: Any
     choices: tuple[str, ...] = ()  # of a string
     least: float | None = None  # of a number
-    axes_of: str = ""  # the input whose axes a tuple names
+    axes_of: str = ""  # the input whose axis an integer names, or whose axes a tuple does
     alias: str = ""  # its name in the functions, if that differs
     defaults_to_none: bool = False  # in the functions, where the default is only a marker, such as 0 for "all"
 
@@ -128,9 +129,10 @@ class Declaration:
     outputs: Sequence[Output]
     attributes: Sequence[Attribute] = ()
     # What the forms cannot say. It gets the named sizes, -1 if unknown, and the attributes, and calls `require`.
+    # A chip must know the sizes that it reads.
     check: Callable[[Mapping[str, int], Mapping[str, Any]], None] | None = None
     # The named sizes that a kernel is compiled for; it serves every value of the others. On a chip, also the axes that
-    # an attribute of this name lists.
+    # an attribute of this name lists. On the CPU, also a float attribute that the compute needs as a Python number.
     known_on_chip: Sequence[str] = ()
     known_on_cpu: Sequence[str] = ()
     formats: Sequence[Mapping[str, str]] = ({},)  # each way of storing the tensors; those left out are in ND
@@ -208,10 +210,15 @@ class Declaration:
         names = [each.name for each in self.tensors] + [each.name for each in self.attributes]
         names += [each.alias for each in self.attributes if each.alias]
         for name in dict.fromkeys(names):
-            if not name.isidentifier() or name in _RESERVED_NAMES + FLOATS + INDICES or names.count(name) > 1:
+            if (
+                not name.isidentifier()
+                or keyword.iskeyword(name)
+                or name in _RESERVED_NAMES + FLOATS + INDICES
+                or names.count(name) > 1
+            ):
                 yield f"the name {name!r} is no identifier, is reserved or is used twice"
-        if not (0 < len(self.inputs) <= MAX_TENSORS and 0 < len(self.outputs) <= MAX_TENSORS):
-            yield f"it must have from 1 to {MAX_TENSORS} inputs, and outputs"
+        if not (self.inputs and self.outputs):
+            yield "it needs an input and an output"
         optional = [each.optional for each in self.inputs]
         if optional != sorted(optional) or any(optional[:1]):
             yield "the required inputs must come first"
@@ -224,6 +231,12 @@ class Declaration:
                 return
             if attribute.type == "str" and not attribute.choices:
                 yield f"{attribute.name} is a string, so it needs choices"
+            if isinstance(attribute.default, float) and not math.isfinite(attribute.default):
+                yield f"the default of {attribute.name} is not finite"
+            if attribute.axes_of and attribute.type not in ("int", "listInt"):
+                yield f"{attribute.name} names axes, so it must be an integer or a tuple"
+            if attribute.keyword in ("axis", "axes", "dim", "dims") and not attribute.axes_of:
+                yield f"{attribute.name} needs axes_of, or the axes that it numbers would be merged"
         yield from self._tensor_faults()
 
     def _tensor_faults(self) -> Iterator[str]:
@@ -260,9 +273,8 @@ class Declaration:
                 yield f"{tensor.dtype_attribute!r} must be an attribute with {SAME!r} among its choices"
             if isinstance(tensor, Input) and not tensor.optional:
                 required.append(tensor.name)
-        for name in (
-            {*self.known_on_chip, *self.known_on_cpu} - known - {each.name for each in self.attributes if each.axes_of}
-        ):
+        known.update(each.name for each in self.attributes if each.axes_of or each.type == "float")
+        for name in {*self.known_on_chip, *self.known_on_cpu} - known:
             yield f"{name!r} is to be known, but no input has a size of that name"
         for attribute in self.attributes:
             if attribute.axes_of and attribute.axes_of not in required:

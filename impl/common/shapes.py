@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections import UserDict
 from typing import Any, Callable, Mapping, Sequence
 
 from .declaration import Declaration, Operand
@@ -13,6 +14,18 @@ UNKNOWN = -1
 AT_LEAST, ONE_OR_EQUAL = "at least", "1 or equal"
 
 _ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv}
+
+
+class _Watched(UserDict):
+    """Remembers which keys were read."""
+
+    def __init__(self, values: Mapping[str, int]) -> None:
+        super().__init__(values)
+        self.read: set[str] = set()
+
+    def __getitem__(self, key: str) -> int:
+        self.read.add(key)
+        return self.data[key]
 
 
 class Sizes:
@@ -31,6 +44,7 @@ class Sizes:
     ) -> None:
         self.attributes = dict(attributes)  # with axes ascending and counted from the front
         self.values = {each.name: attributes[each.name] for each in declaration.attributes if each.type == "int"}
+        self._axes: dict[str, tuple[int, ...]] = {}  # by the attribute that names them
         self.symbols: dict[str, list[str]] = {}  # by tensor
         self.merged_symbols: dict[str, list[str]] = {}  # the same, with `...` as one symbol
         self.any_axes: list[str] | None = None  # the symbols of `...`
@@ -47,14 +61,15 @@ class Sizes:
         for each in declaration.attributes:
             if each.axes_of:
                 label = each.name if on_chip else each.keyword
-                self.attributes[each.name] = sorted_axes(
-                    attributes[each.name], each.axes_of, shapes[each.axes_of], label
-                )
+                named = (attributes[each.name],) if each.type == "int" else attributes[each.name]
+                axes = self._axes[each.name] = sorted_axes(named, each.axes_of, shapes[each.axes_of], label)
+                self.attributes[each.name] = axes[0] if each.type == "int" else axes
         for tensor in declaration.inputs:
             if tensor.name in shapes:
                 self._fit(tensor)
+        self._checked = _Watched(self.values)
         if declaration.check:
-            declaration.check(self.values, self.attributes)
+            declaration.check(self._checked, self.attributes)
         for output in declaration.outputs:
             self._record(output, self._forms(output)[0], self._output_symbols(output))
 
@@ -65,10 +80,10 @@ class Sizes:
     @property
     def fixed_on_chip(self) -> set[str]:
         """The symbols whose sizes a chip's kernel is compiled for."""
-        fixed = set(self.constants)
+        fixed = {*self.constants, *self._checked.read}  # `check` is not asked again at a launch
         for name in self._declaration.known_on_chip:
             if name in self._axes_of:
-                fixed.update(self.symbols[self._axes_of[name]][axis] for axis in self.attributes[name])
+                fixed.update(self.symbols[self._axes_of[name]][axis] for axis in self._axes[name])
             else:
                 fixed.add(name)
         return fixed
@@ -128,7 +143,7 @@ class Sizes:
     def _terms(self, form: Form, rank: int = 0) -> list[Term]:
         """One for each axis. The first tensor with `...` tells, by its rank, how many axes that stands for."""
         if form.source:
-            axes = self.attributes[form.source] if form.source in self._axes_of else ()
+            axes = self._axes.get(form.source, ())
             symbols = self.symbols[self._axes_of.get(form.source, form.source)]
             fates = [form.named_axes if axis in axes else form.other_axes for axis in range(len(symbols))]
             return [_plain(symbol if fate == KEEP else "1") for symbol, fate in zip(symbols, fates) if fate != DROP]
@@ -160,6 +175,8 @@ class Sizes:
         symbols = []
         for axis, term in enumerate(self._terms(self._forms(output)[0])):
             require(not _is_symbol(term) or term.text in self.values, f"no input gives {output.name}'s {term.text}")
+            if term.text in self.attributes:
+                self._value(term.choices[0])  # refuses a negative one
             symbol = term.text if _is_symbol(term) else f"{output.name}.{axis}"
             if not _is_symbol(term):
                 self.values[symbol], self._formulas[symbol] = self._value(term.choices[0]), term.choices[0]

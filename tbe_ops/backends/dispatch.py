@@ -35,6 +35,8 @@ class Dispatcher:
 
     @property
     def _declaration(self) -> Declaration:
+        if self._name not in declarations():
+            raise ArgumentError("it has no declaration in impl/declarations/; see docs/adding-an-operator.md")
         return declarations()[self._name]
 
     def bind(self, layouts: tuple[Layout | None, ...], options: tuple[Any, ...]) -> Binding:

@@ -50,6 +50,7 @@ def _command(operator: "Operator") -> click.Command:
     declaration = operator.declaration
     tensors = {tensor.name for tensor in declaration.inputs}
     choices = {attribute.keyword: attribute.choices or None for attribute in declaration.attributes}
+    types = {attribute.keyword: attribute.type for attribute in declaration.attributes}
     parameters: list[click.Parameter] = []
     for name, parameter in inspect.signature(operator.function).parameters.items():
         flag, default = f"--{name.replace('_', '-')}", parameter.default
@@ -57,6 +58,9 @@ def _command(operator: "Operator") -> click.Command:
             parameters.append(click.Argument([name], required=default is parameter.empty))
         elif name in tensors:
             parameters.append(click.Option([flag], metavar="FILE", help=f"A .npy file of {name}."))
+        elif default is parameter.empty:
+            kind = {"float": float, "bool": bool, "str": str}.get(types[name], _integers_or_text)
+            parameters.append(click.Option([flag], type=kind, metavar=types[name].upper(), required=True))
         elif name != "out":
             parameters.append(_attribute_option(flag, default, choices.get(name)))
     parameters += [

@@ -10,7 +10,7 @@ import numpy as np
 
 from tbe_ops.core.arrays import float_dtype
 from tbe_ops.core.chips import Chip
-from tbe_ops.core.errors import ArgumentError, DtypeError
+from tbe_ops.core.errors import ArgumentError, DtypeError, ToolchainError
 from tbe_ops.core.locations import IMPL, import_impl
 
 if TYPE_CHECKING:
@@ -38,7 +38,17 @@ def families() -> dict[str, list[Declaration]]:
     """By the name of the module that declares them."""
     names = (module.name for module in pkgutil.iter_modules([str(IMPL / "declarations")]))
     modules = {name: vars(import_impl(f"declarations.{name}")).values() for name in names}
-    return {name: [each for each in members if isinstance(each, Declaration)] for name, members in modules.items()}
+    found = {name: [each for each in members if isinstance(each, Declaration)] for name, members in modules.items()}
+    homes: dict[str, str] = {}
+    for family, members in found.items():
+        for name in (name for each in members for name in (each.name, each.op_type)):
+            if name in homes:
+                raise ToolchainError(
+                    f"{name} is declared in impl/declarations/{homes[name]}.py and again in {family}.py; "
+                    "to use another operator's declaration, import its module"
+                )
+            homes[name] = family
+    return found
 
 
 @cache
@@ -76,7 +86,7 @@ def default_option(attribute: Attribute) -> Any:
     """The attribute's default as the functions spell it."""
     if attribute.defaults_to_none:
         return None
-    return attribute.default[0] if attribute.axes_of and len(attribute.default) == 1 else attribute.default
+    return attribute.default[0] if attribute.type == "listInt" and len(attribute.default) == 1 else attribute.default
 
 
 def attributes_from_options(declaration: Declaration, options: Mapping[str, Any]) -> dict[str, Any]:

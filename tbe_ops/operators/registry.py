@@ -12,7 +12,7 @@ from tbe_ops.core import signatures
 from tbe_ops.core.binding import Binding, Inference, Layout, bind_declared, check_plain, infer
 from tbe_ops.core.chips import find_chip
 from tbe_ops.core.declarations import UNKNOWN, Declaration, attributes_from_options, declarations, families
-from tbe_ops.core.errors import ArgumentError
+from tbe_ops.core.errors import ArgumentError, ToolchainError
 
 if TYPE_CHECKING:
     from tbe_ops.backends.sim.binaries import Launchable
@@ -28,11 +28,14 @@ class Operator:
 
     def part(self, module: str) -> ModuleType | None:
         """A module of the operator's folder, if it has one of this name."""
-        name = f"{__package__}.{self.family}.{module}"
-        return importlib.import_module(name) if importlib.util.find_spec(name) else None
+        folder = f"{__package__}.{self.family}"
+        is_there = importlib.util.find_spec(folder) and importlib.util.find_spec(f"{folder}.{module}")
+        return importlib.import_module(f"{folder}.{module}") if is_there else None
 
     def required_part(self, module: str) -> ModuleType:
-        return importlib.import_module(f"{__package__}.{self.family}.{module}")
+        if found := self.part(module):
+            return found
+        raise ToolchainError(f"{self.name} has no tbe_ops/operators/{self.family}/{module}.py")
 
     def bind(self, inputs: Sequence[Layout | None], attributes: Mapping[str, Any]) -> Binding:
         """Check a call and work it out. `attributes` are checked already."""

@@ -4,6 +4,7 @@ A rule takes the gradients of the outputs, the inputs by name, the names of thos
 attributes. It returns gradients by name. All floating tensors are in float32.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,9 +14,16 @@ from torch import Tensor
 from tbe_ops.operators.registry import Operator
 
 
+def _refuse(operator: Operator, *_: Any) -> None:
+    raise NotImplementedError(
+        f"{operator.name} has no gradient: add tbe_ops/operators/{operator.family}/torch_rules.py"
+    )
+
+
 def register(name: str, operator: Operator) -> None:
     rule = getattr(operator.part("torch_rules"), "gradients", None)
-    if rule is None:
+    if rule is None:  # PyTorch would only warn, and leave its share of every gradient out
+        torch.library.register_autograd(name, functools.partial(_refuse, operator))
         return
     names = [tensor.name for tensor in operator.declaration.inputs]
 

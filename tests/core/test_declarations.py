@@ -55,6 +55,20 @@ def test_a_kernel_is_compiled_for_the_sizes_in_arithmetic_and_serves_the_others(
     assert binding.conditions == [((1, 0), Relation.IS_ONE_OR_EQUALS, (0, 0)), ((1, 1), Relation.IS_AT_LEAST, (0, 3))]
 
 
+def test_an_integer_may_name_an_axis_or_give_a_size():
+    attributes = [Attribute("axis", -1, axes_of="x"), Attribute("k", 2)]
+    results = [Output("rest", "x", forms.reduced("axis")), Output("top", "x", "k")]
+    declaration = Declaration("Top", "top", "", [Input("x", FLOATS)], results, attributes)
+    assert outputs(declaration, [(2, 3, 4)], axis=1) == [("float16", (2, 4)), ("float16", (2,))]
+    with pytest.raises(ops.ArgumentError, match="k = -3, a size would be -3"):
+        outputs(declaration, [(2, 3, 4)], k=-3)
+
+
+def test_a_size_that_the_check_reads_is_not_left_open():
+    declaration = Declaration("Even", "even", "", [X], [Y], check=lambda sizes, _: sizes["K"])
+    assert bind_declared(declaration, halves((3, 4)), {}).open_axes == ([0],)
+
+
 X, Y = Input("x", FLOATS, "..., K"), Output("y", "x")
 
 
@@ -63,7 +77,7 @@ X, Y = Input("x", FLOATS, "..., K"), Output("y", "x")
     [
         ({"outputs": [Output("x", "x")]}, "'x' .* is used twice"),
         ({"outputs": [Output("out", "x")]}, "'out' .* is reserved"),
-        ({"outputs": []}, "from 1 to 16"),
+        ({"outputs": []}, "needs an input and an output"),
         ({"outputs": [Output("y", "half", "K")]}, "dtype 'half'"),
         ({"outputs": [Output("y", "x", "N")]}, "'N' needs a size that no earlier input gives"),
         ({"outputs": [Output("y", "x", "1|K")]}, "not one value"),
@@ -75,6 +89,9 @@ X, Y = Input("x", FLOATS, "..., K"), Output("y", "x")
         ({"attributes": [Attribute("mode", "a")]}, "needs choices"),
         ({"attributes": [Attribute("scales", [1.0])]}, "no bool, int"),
         ({"attributes": [Attribute("a", 1), Attribute("b", int)]}, "required attributes must come first"),
+        ({"attributes": [Attribute("lambda", 1.0)]}, "'lambda' is no identifier"),
+        ({"attributes": [Attribute("cap", float("inf"))]}, "not finite"),
+        ({"attributes": [Attribute("axis", -1)]}, "axis needs axes_of"),
         ({"known_on_chip": ["N"]}, "'N' is to be known"),
     ],
 )

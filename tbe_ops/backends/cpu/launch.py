@@ -7,7 +7,7 @@ import numpy as np
 
 from tbe_ops.backends.cpu import kernels
 from tbe_ops.core.binding import Arrays, Binding
-from tbe_ops.core.declarations import Declaration
+from tbe_ops.core.declarations import Attribute, Declaration
 from tbe_ops.core.kernel_spec import KernelSpec
 
 Launch = Callable[..., Arrays]  # launch(inputs, results=None) -> results; a result that is None gets allocated
@@ -17,13 +17,19 @@ def kernel_spec(declaration: Declaration, binding: Binding) -> KernelSpec:
     """Float attributes stay out of the kernel, so that a new epsilon compiles nothing."""
     values = {**binding.attributes, **binding.view.attributes}
     attributes = tuple(
-        float if attribute.type == "float" else values[attribute.name] for attribute in declaration.attributes
+        float if _is_scalar(declaration, attribute) else values[attribute.name] for attribute in declaration.attributes
     )
     return KernelSpec(declaration.stem, declaration.op_type, binding.view.inputs, binding.view.outputs, attributes)
 
 
 def scalars_of(declaration: Declaration, binding: Binding) -> list[object]:
-    return [binding.attributes[attribute.name] for attribute in declaration.attributes if attribute.type == "float"]
+    return [
+        binding.attributes[attribute.name] for attribute in declaration.attributes if _is_scalar(declaration, attribute)
+    ]
+
+
+def _is_scalar(declaration: Declaration, attribute: Attribute) -> bool:
+    return attribute.type == "float" and attribute.name not in declaration.known_on_cpu
 
 
 def prepare(declaration: Declaration, binding: Binding, counters: np.ndarray) -> Launch:

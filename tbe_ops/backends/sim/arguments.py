@@ -60,6 +60,8 @@ def match(kernel: DslKernel, arrays: Sequence[np.ndarray], *, storage_checked: b
 
 def is_regrouping(a: Sequence[int], b: Sequence[int]) -> bool:
     """Whether one shape comes from the other by merging neighbouring axes, as entry functions often do."""
+    if len(a) == len(b):
+        return tuple(a) == tuple(b)  # a column is not a row
     cuts_a, cuts_b = (set(itertools.accumulate(shape, operator.mul, initial=1)) for shape in (a, b))
     return math.prod(a) == math.prod(b) and (cuts_a <= cuts_b or cuts_b <= cuts_a)
 

@@ -13,7 +13,7 @@ import numpy as np
 from tbe_ops.core.binding import Binding, Layout
 from tbe_ops.core.chips import Chip
 from tbe_ops.core.declarations import Declaration, refusing
-from tbe_ops.core.errors import ArgumentError
+from tbe_ops.core.errors import ArgumentError, ToolchainError
 from tbe_ops.core.interruptions import undisturbed
 from tbe_ops.emulator import emulate, load_impl
 
@@ -69,7 +69,10 @@ def chip_refusal(declaration: Declaration, arguments: Sequence[Any], chip: Chip)
         return f"{declaration.op_type} has no kernel for {chip.name}"
     with emulate(chip):
         _select_cores(declaration, chip)
-        is_supported, reason = load_impl(declaration.stem).check_supported(*arguments)
+        module = load_impl(declaration.stem)
+        if not hasattr(module, "check_supported"):
+            raise ToolchainError(f"impl/{declaration.stem}.py has no check_supported, which CANN calls")
+        is_supported, reason = module.check_supported(*arguments)
     return None if is_supported else f"on {chip.name}, {reason}"
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tbe_ops.core.arrays import as_array
 from tbe_ops.core.chips import Chip
 from tbe_ops.core.errors import ArgumentError
 from tbe_ops.emulator.emulation import Emulation, entered
@@ -33,6 +34,10 @@ class RunnableEmulation(Emulation):
                 f"no kernel is named {kernel_name!r}; built so far: {', '.join(self.kernels) or 'none'}"
             )
         kernel = self.kernels[kernel_name]
+        inputs = tuple(
+            as_array(value, f"input {place}") if isinstance(value, np.ndarray) else value
+            for place, value in enumerate(inputs)
+        )
         if not isinstance(kernel, DslKernel):
             return _run_tik(kernel, inputs, output_shapes, flowtable, in_place)
         if in_place:

@@ -1,4 +1,4 @@
-// The host tiling of every TIK kernel: HostTiling of tik_program.py, over the compile info's "tiling".
+// The host tiling of every TIK kernel: HostTiling of impl/idioms/program.py, over the compile info's "tiling".
 #pragma once
 
 #include <cstdint>

@@ -73,6 +73,8 @@ class PrimExpr:
         result = apply(relation, self, other)
         if isinstance(result, ConstExpr):
             return result
+        if self.dtype.startswith(("float", "bfloat")) and not isinstance(other, PrimExpr):
+            return result  # CANN would call it unequal in a Python `if`, whatever its value will be
         return _Equality(result._node, relation(self.same_as(other), True))
 
     def __hash__(self) -> int:

@@ -96,7 +96,7 @@ static PyObject *launch(PyObject *capsule, PyObject *const *arguments, Py_ssize_
     prepared *call = PyCapsule_GetPointer(capsule, NULL);
     PyObject *inputs = arguments[0], *given = argument_count > 1 ? arguments[1] : NULL;
     Py_ssize_t input_count = PyTuple_GET_SIZE(inputs), output_count = PyTuple_GET_SIZE(call->outputs);
-    void *tensors[2 * MAX_TENSORS];
+    void *tensors[input_count + output_count];
 
     for (Py_ssize_t index = 0; index < input_count; index++) {
         PyObject *input = PyTuple_GET_ITEM(inputs, index);

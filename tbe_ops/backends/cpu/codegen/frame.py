@@ -101,6 +101,7 @@ class TaskFrame(Frame):
 
     def __init__(self, graph: Graph, isa: InstructionSet) -> None:
         super().__init__(graph, isa)
+        self.graph = graph
         b = self.b
         addresses = b.view(self.parameter("tensors"), "int64", "tensors")
         scalars = b.view(self.parameter("scalars"), "float32", "scalars")

@@ -160,7 +160,11 @@ def trace(spec: KernelSpec) -> Graph:
             compute = get_op_compute(spec.op_type).get_func()
             arguments = [*inputs, *map(_descriptor, spec.outputs), *attributes, spec.stem]
             _check_parameters(spec, compute, arguments)
-            outputs = compute(*arguments)
+            try:
+                outputs = compute(*arguments)
+            except (RuntimeError, TypeError) as error:
+                advice = "; if it needs a float attribute as a Python number, name that in known_on_cpu" * bool(scalars)
+                raise ToolchainError(f"the compute of {spec.op_type} failed: {error}{advice}") from error
     results = list(outputs) if isinstance(outputs, list | tuple) else [outputs]
     if not all(isinstance(result, tvm.Tensor) for result in results):
         raise ToolchainError(f"the compute of {spec.op_type} must return a tensor or a list of tensors, not {outputs}")
@@ -171,6 +175,7 @@ def trace(spec: KernelSpec) -> Graph:
         scalars=[to_te(scalar) for scalar in scalars],
     )
     _check_outputs(spec, graph)
+    _check_merged_axes(spec, graph)
     return graph
 
 
@@ -197,6 +202,19 @@ def _check_outputs(spec: KernelSpec, graph: Graph) -> None:
             raise ToolchainError(
                 f"{spec.op_type} declares output {place} as {declared.dtype} {describe_shape(shape)}, "
                 f"but its compute returns {element_type(output)} {describe_shape(output.shape)}"
+            )
+
+
+def _check_merged_axes(spec: KernelSpec, graph: Graph) -> None:
+    """A tensor that is all `...` arrives as one axis. What reduces its "last axis" would reduce the whole of it."""
+    merged = [
+        output for output, declared in zip(graph.outputs, spec.outputs, strict=True) if declared.shape == ("...",)
+    ]
+    for reduction in filter(is_reduction, upstream(merged)):
+        if any(same_shape([axis.dom.extent], merged[0].shape) for axis in reduction.op.reduce_axis):
+            raise ToolchainError(
+                f"the compute of {spec.op_type} reduces `...`, in which all axes are merged; "
+                'declare the axis, as in "..., width", or name it by an attribute with axes_of'
             )
 
 

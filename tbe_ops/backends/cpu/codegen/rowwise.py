@@ -4,6 +4,7 @@ A row is unrolled whole. Every column is then a constant, so reading other colum
 """
 
 import itertools
+from collections.abc import Sequence
 
 from tbe_ops.backends.cpu.codegen.builder import LANES, Expr, ceil_div
 from tbe_ops.backends.cpu.codegen.evaluator import Bindings, Evaluator, Prefetcher
@@ -53,7 +54,7 @@ class RowwiseSchedule:
         share = frame.share(product(outer), self.plan(frame).tasks)
         with frame.writing(self._outputs), frame.b.lines(outer, *share) as (line, first, last):
             # What neighbouring rows have in common, such as a token's table entries, is computed before their loop.
-            common = Evaluator(frame)
+            common = _TableEvaluator(frame)
             self._results(common, [*line, first], width)
             with frame.b.loop(first, last) as row:
                 for tensor in self._full_size:
@@ -70,6 +71,16 @@ class RowwiseSchedule:
             for output in self._outputs
             for start in range(0, width, LANES)
         ]
+
+
+class _TableEvaluator(Evaluator):
+    """Checks the row that is read of any tensor but those of the outputs' shape, which are read in their own row."""
+
+    def _load(self, tensor: Tensor, indices: Sequence[Index]) -> Expr:
+        if not same_shape(tensor.shape, self._frame.graph.outputs[0].shape):
+            for index, size in zip(indices[:-1], self._frame.shape(tensor), strict=False):
+                self._check(index, size)
+        return super()._load(tensor, indices)
 
 
 class _TrialEvaluator(Evaluator):
