@@ -30,6 +30,10 @@ class InstructionSet:
     def has_bfloat16(self) -> bool:
         return "avx512_bf16" in self.flags
 
+    @property
+    def converts_float16(self) -> bool:
+        return "f16c" in self.flags or self.machine == "aarch64"
+
 
 _X86_V3 = frozenset({"avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "abm", "movbe"})
 _X86_V4 = _X86_V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}

@@ -11,6 +11,8 @@ from graph_runner import before_a_guard_page
 import tbe_ops as ops
 from tbe_ops.backends.cpu.codegen.compiler import build_module, schedule_for
 from tbe_ops.backends.cpu.codegen.graph import trace
+from tbe_ops.backends.cpu.launch import kernel_spec
+from tbe_ops.core.binding import Layout
 from tbe_ops.core.kernel_spec import KernelSpec, TensorSpec
 from tbe_ops.native import host
 from tbe_ops.operators import judging as check
@@ -68,6 +70,28 @@ def test_each_path_of_a_product(m, k, n, transpose_w, dtype):
     )
     arguments = {"x": x, "w": w, "bias": bias, "transpose_w": transpose_w}
     assert check.judge(operators()["gelu_matmul"], arguments, ops.gelu_matmul(**arguments, out=out)).faults == ()
+
+
+@pytest.mark.parametrize("isa", host.INSTRUCTION_SETS, ids=lambda isa: isa.name)
+def test_a_packed_product_compiles_for_every_instruction_set(isa):
+    layouts = [Layout("bfloat16", (20, 40)), Layout("bfloat16", (40, 24), "FRACTAL_NZ"), None]
+    operator = operators()["gelu_matmul"]
+    options = {"approximate": "tanh", "transpose_w": False, "out_dtype": None}
+    graph = trace(kernel_spec(operator.declaration, operator.bind_call(layouts, options)))
+    assembly = build_module(graph, schedule_for(graph), isa).inspect_source("asm")
+    assert len(re.findall("vdpbf16ps" if isa.has_bfloat16 else r"vfmadd\w+ps|mulps|fmla", assembly)) >= 96
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("transpose_w", [False, True])
+def test_a_blocked_weight_is_read_inside_its_storage_and_its_padding_is_ignored(transpose_w, dtype):
+    w = normal((203, 300) if transpose_w else (300, 203), dtype)
+    data = ops.to_format(w, "FRACTAL_NZ").data
+    data[ops.to_format(np.ones_like(w), "FRACTAL_NZ").data == 0] = np.nan
+    blocked = ops.Tensor(before_a_guard_page(data), "FRACTAL_NZ", w.shape)
+    for m in (3, 14, 130):
+        x, bias = normal((m, 300), dtype), normal((203,), dtype)
+        assert_accurate("gelu_matmul", x=x, w=blocked, bias=bias, transpose_w=transpose_w)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])

@@ -4,10 +4,21 @@ from collections.abc import Callable
 from functools import partial
 
 from tbe_ops.backends.cpu.codegen import vector
-from tbe_ops.backends.cpu.codegen.builder import LANES, VECTOR, Expr, ceil_div, choose, clamp, div, dtype_of, minimum
-from tbe_ops.backends.cpu.codegen.evaluator import Evaluator, Prefetcher
+from tbe_ops.backends.cpu.codegen.builder import (
+    LANES,
+    VECTOR,
+    Expr,
+    ceil_div,
+    choose,
+    clamp,
+    div,
+    dtype_of,
+    minimum,
+    mod,
+)
+from tbe_ops.backends.cpu.codegen.evaluator import Evaluator
 from tbe_ops.backends.cpu.codegen.frame import Frame, TaskFrame
-from tbe_ops.backends.cpu.codegen.graph import Graph, is_placeholder, key, upstream
+from tbe_ops.backends.cpu.codegen.graph import Graph, is_float, key
 from tbe_ops.backends.cpu.codegen.index import Index
 from tbe_ops.emulator.apache_tvm import tirx
 
@@ -32,7 +43,10 @@ class ProductOperands:
 
         # Whether `right` is contiguous along its columns or else along the depth, and whether only within blocks.
         self.runs_along_columns = self._can_load_along_columns(TaskFrame(graph, self.b.isa))
-        self.is_blocked = any(len(tensor.shape) > 2 for tensor in upstream(graph.outputs) if is_placeholder(tensor))
+        self.matrix = (self._right.value if isinstance(self._right, tirx.Cast) else self._right).args[0]
+        self.is_blocked = len(self.matrix.shape) > 2
+        # Whether it is floats stored as [columns / 16][depth][16], the order in which a register tile reads them.
+        self.is_in_strips = self.is_blocked and self.runs_along_columns and is_float(self.matrix)
 
     def left(self, frame: TaskFrame, row: Expr, k: Expr, count: Expr) -> Expr:
         return self._vector(Evaluator(frame, count), self._left, (self._m, row), (self._k, k))
@@ -46,11 +60,14 @@ class ProductOperands:
             Evaluator(frame, count), self._right, (self._n, minimum(column, self.columns - 1)), (self._k, k)
         )
 
+    def locate_right(self, frame: TaskFrame, k: Expr, column: Expr, found: Callable[[Expr], None]) -> None:
+        """Pass on the offset in `matrix` of each load that the vector from here takes. It may lie outside."""
+        row, column = (k, column) if self.runs_along_columns else (column, k)
+        blocked = [div(column, LANES), 0, row, mod(column, LANES)]
+        found(frame.offset(self.matrix, blocked if self.is_blocked else [row, column]))
+
     def prefetch_right(self, frame: TaskFrame, k: Expr, column: Expr) -> None:
-        fixed, running = (self._k, k), (self._n, column)
-        self._vector(
-            Prefetcher(frame), self._right, *((fixed, running) if self.runs_along_columns else (running, fixed))
-        )
+        self.locate_right(frame, k, column, partial(self.b.prefetch, frame.buffer(self.matrix)))
 
     def multiply_add(self, left: Expr, right: Expr, total: Expr) -> Expr:
         return vector.fma(left, right, total)
@@ -80,6 +97,7 @@ class PairedOperands(ProductOperands):
     def __init__(self, graph: Graph, frame: Frame) -> None:
         super().__init__(graph, frame)
         self._elements, self.depth = self.depth, self.b.let(ceil_div(self.depth, 2))
+        self.is_in_strips = False
 
     def left(self, frame: TaskFrame, row: Expr, k: Expr, count: Expr) -> Expr:
         return self._neighbours(partial(super().left, frame, row), k)
@@ -94,9 +112,9 @@ class PairedOperands(ProductOperands):
         load = super().right_along_depth
         return self._neighbours(lambda start, lanes: load(frame, start, column, lanes), k)
 
-    def prefetch_right(self, frame: TaskFrame, k: Expr, column: Expr) -> None:
-        for row in range(2 if self.runs_along_columns else 1):
-            super().prefetch_right(frame, 2 * k + row, column)
+    def locate_right(self, frame: TaskFrame, k: Expr, column: Expr, found: Callable[[Expr], None]) -> None:
+        for second in (0, 1 if self.runs_along_columns else LANES):
+            super().locate_right(frame, 2 * k + second, column, found)
 
     def multiply_add(self, left: Expr, right: Expr, total: Expr) -> Expr:
         return self.b.call(VECTOR, "add_pair_products", left, right, total)

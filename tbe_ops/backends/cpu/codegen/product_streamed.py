@@ -12,7 +12,7 @@ from tbe_ops.backends.cpu.codegen.frame import Plan, TaskFrame
 from tbe_ops.backends.cpu.codegen.product_operands import ProductOperands
 
 _MAX_STREAMS = 8
-_BLOCKED_PREFETCH_ROWS = 128
+_STRIPS = 4  # of a blocked matrix that are read side by side
 _PANEL_COLUMNS = 4096  # whose sums stay near L1
 _MAX_PARTS = 8
 _PART_DEPTH = 128  # the least that is worth a set of sums
@@ -30,12 +30,15 @@ class StreamedProduct:
         # Threads that shared out the columns of a row-major matrix would each use only some of their cache's sets.
         # The parts depend on the sizes alone, so the result is the same for any number of threads.
         self._parts: Expr = 1
-        if operands.runs_along_columns and not operands.is_blocked:
+        if operands.runs_along_columns:
             affordable = div(_SUM_FLOATS, operands.rows * self._columns)
             self._parts = let(clamp(minimum(div(operands.depth, _PART_DEPTH), affordable), 1, _MAX_PARTS))
-        for_threads = ceil_div(operands.threads, self._parts)
+        # A blocked matrix has the same parts, and so the same result, but one task sums all those of its columns.
+        self._parts_per_task = self._parts if operands.is_blocked else 1
+        tasks_down = let(div(self._parts, self._parts_per_task))
+        for_threads = ceil_div(operands.threads, tasks_down)
         self._panels = let(clamp(for_threads, ceil_div(self._columns, _PANEL_COLUMNS), div(self._columns, LANES)))
-        self._tasks = let(self._parts * self._panels)
+        self._tasks = let(tasks_down * self._panels)
 
     def plan(self) -> Plan:
         return Plan(self._tasks, steps=3, shared_floats=self._sums_at(self._parts, 0, 0))
@@ -55,15 +58,17 @@ class StreamedProduct:
         b, part = self._b, self._b.let(div(frame.task, self._panels))
         columns = frame.share_of_vectors(self._of.columns, self._panels, mod(frame.task, self._panels))
         depth = frame.share_of_vectors(self._of.depth, self._parts, part)
-        with b.loop(0, self._of.rows) as row, b.loop(*columns, LANES) as column:
+        with b.loop(0, self._parts_per_task * self._of.rows) as row, b.loop(*columns, LANES) as column:
             b.store(frame.shared, self._sums_at(part, row, column), splat(0.0))
         if not self._of.runs_along_columns:
             with b.loop(*columns, self._streams) as column, b.loop(0, self._of.rows) as row:
                 self._add_dot_products(frame, row, column)
         elif self._of.is_blocked:
-            for column, count in b.vectors(*columns):
-                for k, streams in self._row_groups(*depth):
-                    self._add_scaled_rows(frame, part, k, streams, column, count)
+            with b.loop(*columns, _STRIPS * LANES) as first, b.loop(0, self._parts) as part:
+                last = b.let(minimum(first + _STRIPS * LANES, columns[1]))
+                for k, streams in self._row_groups(*frame.share_of_vectors(self._of.depth, self._parts, part)):
+                    with b.loop(first, last, LANES) as column:  # a block has all 16 columns
+                        self._add_scaled_rows(frame, part, k, streams, column, LANES)
         else:
             for has_one_row in b.branches(self._of.rows < 2):
                 for k, streams in self._row_groups(*depth):
@@ -74,20 +79,17 @@ class StreamedProduct:
                             self._add_scaled_rows(frame, part, k, streams, column, count)
 
     def _row_groups(self, begin: Expr, end: Expr) -> Iterator[tuple[Expr, int]]:
-        group = (
-            LANES if self._of.is_blocked else self._streams
-        )  # a whole block, whose addresses then differ by constants
-        rest = self._b.let(end - mod(end - begin, group))
-        for first, last, streams in ((begin, rest, group), (rest, end, 1)):
+        rest = self._b.let(end - mod(end - begin, self._streams))
+        for first, last, streams in ((begin, rest, self._streams), (rest, end, 1)):
             with self._b.loop(first, last, streams) as k:
                 yield self._b.let(div(k, streams) * streams), streams  # the same k, visibly aligned
 
     def _add_scaled_rows(self, frame: TaskFrame, part: Expr, k: Expr, streams: int, column: Expr, count: Expr) -> None:
         b = self._b
         right = [self._of.right_along_columns(frame, k + stream, column, count) for stream in range(streams)]
-        ahead = _BLOCKED_PREFETCH_ROWS if self._of.is_blocked else streams  # in a block, the next rows are close by
-        for stream in range(streams):
-            self._of.prefetch_right(frame, k + ahead + stream, column)
+        if not self._of.is_blocked:  # whose strips the CPU's own prefetcher follows better
+            for stream in range(streams):
+                self._of.prefetch_right(frame, k + streams + stream, column)
         with b.loop(0, self._of.rows) as row:
             self._accumulate(frame, self._sums_at(part, row, column), self._scales(frame, row, k, streams), right)
 
