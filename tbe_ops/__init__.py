@@ -11,6 +11,7 @@ from tbe_ops.core.errors import ArgumentError, ToolchainError
 from tbe_ops.core.formats import Tensor, to_format, to_nd
 from tbe_ops.operators import functions as _functions
 from tbe_ops.operators.functions import *  # noqa: F403
+from tbe_ops.operators.products.packing import pack_weight
 from tbe_ops.operators.rope.tables import rope_tables
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 _moved.install()
 
 __all__ = ["ArgumentError", "Tensor", "ToolchainError", "__version__"]
-__all__ += ["emulate", "fuse", "rope_tables", "stats", "to_format", "to_nd"]
+__all__ += ["emulate", "fuse", "pack_weight", "rope_tables", "stats", "to_format", "to_nd"]
 __all__ += _functions.__all__
 
 

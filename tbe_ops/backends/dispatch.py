@@ -150,7 +150,7 @@ def _unwrap(tensors: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[object, ..
     arrays = [*tensors]
     formats: tuple[object, ...] = ()
     for place, tensor in enumerate(tensors):
-        if type(tensor) is Tensor:
+        if isinstance(tensor, Tensor):
             arrays[place] = tensor.data
             formats += (place, tensor.format, tensor.ori_shape, tensor.ori_format)
     return tuple(arrays), formats

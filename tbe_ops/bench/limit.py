@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from tbe_ops.bench.timing import Formulation
-from tbe_ops.core.workloads import aligned
+from tbe_ops.core.arrays import aligned
 
 
 @contextmanager

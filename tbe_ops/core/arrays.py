@@ -65,6 +65,16 @@ def dense(array: np.ndarray) -> np.ndarray:
     return np.array(array, array.dtype.newbyteorder("="), order="C")
 
 
+def aligned(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """A copy that starts on a cache line, as a framework's tensors do. NumPy promises only 16 bytes."""
+    size = array.size * dtype.itemsize
+    block = np.empty(size + 64, np.uint8)
+    start = -block.ctypes.data % 64
+    copy = block[start : start + size].view(dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
 def float_dtype(dtype: Any, name: str) -> np.dtype:
     """From a name, a NumPy dtype or a scalar type."""
     with suppress(TypeError, ValueError):

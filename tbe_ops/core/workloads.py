@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 import ml_dtypes
 import numpy as np
 
+from tbe_ops.core.arrays import aligned
+
 NamedArrays = dict[str, np.ndarray]
 
 DTYPES = {"fp16": np.dtype(np.float16), "bf16": np.dtype(ml_dtypes.bfloat16), "fp32": np.dtype(np.float32)}
@@ -92,13 +94,3 @@ class Workload(ABC):
         generator = np.random.default_rng(0)
         arrays = self.draw(lambda *shape: generator.standard_normal(shape, dtype=np.float32))
         return {name: aligned(array, DTYPES[self.dtype]) for name, array in arrays.items()}
-
-
-def aligned(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """A copy that starts on a cache line, as the peers' own tensors do. NumPy promises only 16 bytes."""
-    size = array.size * dtype.itemsize
-    block = np.empty(size + 64, np.uint8)
-    start = -block.ctypes.data % 64
-    copy = block[start : start + size].view(dtype).reshape(array.shape)
-    copy[...] = array
-    return copy

@@ -1,4 +1,4 @@
-"""A weight in FRACTAL_NZ, or in column-major order."""
+"""A weight in FRACTAL_NZ, packed, or in column-major order."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,7 +8,9 @@ import numpy as np
 
 from tbe_ops.core.binding import Binding, bind_declared, check_plain
 from tbe_ops.core.declarations import Declaration
+from tbe_ops.core.errors import ArgumentError
 from tbe_ops.core.kernel_spec import TensorSpec
+from tbe_ops.operators.products.packing import PackedWeight
 
 
 def bind(declaration: Declaration, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Binding:
@@ -41,4 +43,10 @@ def without_copies(inputs: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[t
         activation, transpose_w, out_dtype = options
         if transpose_w is False and tuple(getattr(inputs[0], "shape", ()))[-1:] == w.shape[:1]:
             return (*inputs[:-2], w.T, inputs[-1]), (activation, True, out_dtype)
+    elif type(w) is PackedWeight:
+        activation, transpose_w, out_dtype = options
+        if transpose_w is True or transpose_w is np.True_:
+            if not w.was_transposed:
+                raise ArgumentError("transpose_w is True, but w was packed without it; pass it to pack_weight too")
+            return inputs, (activation, False, out_dtype)  # packing has transposed it
     return inputs, options
