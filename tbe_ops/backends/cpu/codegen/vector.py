@@ -116,9 +116,10 @@ def exp(b: TirBuilder, x: Expr) -> Expr:
     n = b.let(biased - rounder)
     ln2_high = 0.693359375  # has so few bits that n times it is exact
     r = b.let(fma(n, splat(ln2_high - math.log(2)), fma(n, splat(-ln2_high), x)))
-    series = splat(1 / math.factorial(7))
-    for power in reversed(range(7)):
-        series = fma(series, r, splat(1 / math.factorial(power)))
+    # A minimax fit within 3e-9, summed in pairs: one long chain of FMAs would leave the units waiting.
+    c2, c3, c4, c5, c6 = map(splat, (0.499999934, 0.166665201, 0.0416683942, 0.00836878061, 0.0013814467))
+    square = b.let(r * r)
+    series = fma(fma(fma(c6, square, fma(c5, r, c4)), square, fma(c3, r, c2)), square, r + splat(1.0))
     return series * tirx.reinterpret(VECTOR, tirx.reinterpret(_BITS, biased) << splat(23, "uint32"))
 
 
