@@ -14,7 +14,7 @@ def _gather(suite: str) -> list[Workload]:
     return sorted(found, key=lambda case: (case.format != "ND", case.is_product))
 
 
-SUITES = {suite: _gather(suite) for suite in ("core", "general", "gated")}
+SUITES = {suite: _gather(suite) for suite in ("core", "general", "gated", "packed")}
 FRAMEWORK_CASES = _gather("frameworks")
 
 

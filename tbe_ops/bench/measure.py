@@ -41,6 +41,8 @@ class Result:
     @property
     def ratio(self) -> float | None:
         """Above 1 if we are faster than every rival."""
+        if self.case.group.against_peak and OURS in self.timings:
+            return self.fma_us / self.timings[OURS].median_us
         if self.fastest_rival is None or OURS not in self.timings:
             return None
         return self.timings[self.fastest_rival].median_us / self.timings[OURS].median_us
@@ -77,7 +79,7 @@ def measure(case: Workload, peers: Sequence[str], rounds: int, peak_gflops: floa
     enter(OURS, _ours(case, inputs, case.format))
     if case.format != "ND":
         enter(OURS_IN_ND, _ours(case, inputs, "ND"))
-    else:
+    elif not case.group.against_peak:
         for name in peers:
             try:
                 for formulation in PEERS[name].load()(case, inputs, threads):
@@ -101,6 +103,8 @@ def _ours(case: Workload, inputs: NamedArrays, format: str) -> Formulation:
     if format != "ND":
         name = case.formatted_input
         arguments[name] = ops.to_format(inputs[name], format, ori_format="NHWC" if format == "NC1HWC0" else "ND")
+    if case.packed:
+        arguments["w"] = ops.pack_weight(inputs["w"], transpose_w=case.transpose_w)
     call = partial(getattr(ops, case.operator), *arguments.values(), **case.attributes)
     return Formulation(case.operator, call, logical)
 

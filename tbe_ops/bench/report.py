@@ -64,7 +64,8 @@ def summarise(suite: str, group: SpeedTarget, results: Sequence[Result]) -> dict
     mean = statistics.geometric_mean(ratios.values()) if ratios else None
     slowest = min(ratios, key=ratios.__getitem__, default=None)
     every_case = ratios.keys() == {case.name for case in SUITES[suite] if case.group == group}
-    every_rival = group == FORMATS or all(result.timings.keys() >= PEERS.keys() for result in members)
+    needs_no_peer = group == FORMATS or group.against_peak
+    every_rival = needs_no_peer or all(result.timings.keys() >= PEERS.keys() for result in members)
     met = None
     if mean is not None and every_case and every_rival and not any(result.disturbed for result in members):
         met = mean >= (group.target_mean or 0) and min(ratios.values()) >= group.target_minimum

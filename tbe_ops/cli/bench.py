@@ -22,6 +22,7 @@ _VERDICTS = {True: "met", False: "missed", None: "not judged"}
     show_default=True,
     help="general: bf16, other widths, residual forms, transposed weights, NC1HWC0 and FRACTAL_NZ. "
     "gated: the gated activation and its product. "
+    "packed: products with a packed weight. "
     "frameworks: inside PyTorch, TensorFlow and MindSpore, and whole models (the OPERATOR patch).",
 )
 @click.option(
@@ -151,6 +152,8 @@ def _print_groups(report: dict[str, Any]) -> None:
     click.echo()
     if any(group["met"] is None for group in groups):
         click.echo("A group is judged only if all its cases ran, undisturbed, against every peer.")
+    if any(group["against_peak"] for group in groups):
+        click.echo("In a group that is held against the peak, the ratio is the share of the peak FMA rate.")
     click.echo(
         "Limit: a copy that moves as many bytes, "
         f"or the product at the peak fp32 FMA rate of {report['peak_fma_gflops']:.0f} GFLOPS."

@@ -22,6 +22,7 @@ class SpeedTarget:
     name: str
     target_mean: float | None
     target_minimum: float
+    against_peak: bool = False  # the rival is the product at the peak FMA rate
 
 
 FORMATS = SpeedTarget("formats against ND", None, 1 / 1.5)
@@ -34,6 +35,7 @@ class Workload(ABC):
     dtype: str
     transpose_w: bool = False
     format: str = "ND"
+    packed: bool = False  # whether w has been through `pack_weight`
 
     target: ClassVar[SpeedTarget]
     formatted_input: ClassVar[str]  # the one that is stored in `format`
@@ -53,7 +55,8 @@ class Workload(ABC):
     @property
     def name(self) -> str:
         parts = [self.operator, "x".join(map(str, self.shape)), self.dtype]
-        return "-".join(parts + ["transposed"] * self.transpose_w + [self.format] * (self.format != "ND"))
+        parts += ["transposed"] * self.transpose_w + ["packed"] * self.packed
+        return "-".join(parts + [self.format] * (self.format != "ND"))
 
     @property
     def group(self) -> SpeedTarget:

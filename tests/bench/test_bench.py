@@ -18,7 +18,7 @@ from tbe_ops.bench.report import summarise
 from tbe_ops.bench.timing import Formulation, Timing, Turn
 from tbe_ops.cli import main
 from tbe_ops.operators.norms import benchmark as norms
-from tbe_ops.operators.products.benchmark import PRODUCTS
+from tbe_ops.operators.products.benchmark import PACKED_AT_PEAK, PRODUCTS
 
 SMALL = {
     "layer_norm": (3, 64),
@@ -76,6 +76,21 @@ def test_torch_compile_gives_the_right_result(operator, short_turns):
 def test_a_format_is_held_against_our_own_nd(case, short_turns):
     result = measured(case, ["torch"])
     assert (result.faults, set(result.timings)) == ({}, {OURS, OURS_IN_ND, COPY})
+
+
+def test_a_packed_weight_is_held_against_the_peers_and_with_many_rows_against_the_peak(monkeypatch, short_turns):
+    packed, pack = [], ops.pack_weight
+    monkeypatch.setattr(ops, "pack_weight", lambda w, **options: packed.append(w) or pack(w, **options))
+    few, many = (measured(workload("gelu_matmul", (m, 64, 32), "fp16", packed=True), ["torch"]) for m in (3, 1024))
+    assert (len(packed), few.faults, many.faults, few.fastest_rival) == (2, {}, {}, "torch")
+    assert many.ratio == pytest.approx(2 * 1024 * 64 * 32 / 100e3 / many.timings[OURS].median_us)
+
+
+@pytest.mark.parametrize(("microseconds", "met"), [(1100, True), (1120, False)])
+def test_nine_tenths_of_the_peak_meet_the_target(microseconds, met):
+    timings = {OURS: Timing("", microseconds, [microseconds], disturbed=False)}
+    results = [Result(case, timings, {}, case.product_flops / 1e6) for case in select("packed", [], ["1024x"])]
+    assert summarise("packed", PACKED_AT_PEAK, results)["met"] is met
 
 
 def test_a_wrong_or_failing_peer_is_reported_and_not_timed(monkeypatch, short_turns):

@@ -10,12 +10,21 @@ from tbe_ops.core.workloads import NamedArrays, SpeedTarget, Workload
 PRODUCTS = SpeedTarget("GELU+MatMul", 1.25, 1.0)
 GATED_ACTIVATIONS = SpeedTarget("gated activation", 1.5, 1.0)
 GATED_PRODUCTS = SpeedTarget("gated product", 1.15, 1.0)
+PACKED = SpeedTarget("packed weights", None, 1.0)
+PACKED_AT_PEAK = SpeedTarget("packed weights against the peak", None, 0.9, against_peak=True)
+_ROWS_AT_PEAK = 1024
 
 
 class ProductWorkload(Workload):
     """`shape` is M, K, N."""
 
     target, formatted_input, activations = PRODUCTS, "w", ("x",)
+
+    @property
+    def group(self) -> SpeedTarget:
+        if self.packed:
+            return PACKED_AT_PEAK if self.shape[0] >= _ROWS_AT_PEAK else PACKED
+        return super().group
 
     @property
     def product_flops(self) -> int:
@@ -78,5 +87,6 @@ SUITES = {
         *GatedWorkload.grid(["gated_activation"], [shape[:2] for shape in _GATED_SHAPES]),
         *GatedProductWorkload.grid(["gated_matmul"], _GATED_SHAPES),
     ],
+    "packed": ProductWorkload.grid(_NAMES, sorted([*_SHAPES, (32, 4096, 4096)]), packed=True),
     "frameworks": ProductWorkload.grid(_NAMES, _SHAPES[1:2], ["fp32"]),
 }
