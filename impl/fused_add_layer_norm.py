@@ -8,7 +8,7 @@ from .common.checks import TensorInfo
 from .common.entry import compute, entry
 from .declarations.norms import ADD_LAYER_NORM
 from .norms.build import build_norm
-from .norms.compute import Tensor, add_layer_norm
+from .norms.compute import Tensor, add_norm
 from .norms.placement import placement_of
 from .norms.support import format_selector, norm_support_check
 
@@ -25,7 +25,7 @@ def fused_add_layer_norm_compute(
     epsilon: float,
     kernel_name: str,
 ) -> list[Tensor]:
-    return add_layer_norm(x, residual, gamma, beta, placement_of(y, axes), epsilon)
+    return add_norm(x, residual, gamma, beta, placement_of(y, axes), epsilon, centre=True)
 
 
 @entry(ADD_LAYER_NORM)

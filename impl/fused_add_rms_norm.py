@@ -8,7 +8,7 @@ from .common.checks import TensorInfo
 from .common.entry import compute, entry
 from .declarations.norms import ADD_RMS_NORM
 from .norms.build import build_norm
-from .norms.compute import Tensor, add_rms_norm
+from .norms.compute import Tensor, add_norm
 from .norms.placement import placement_of
 from .norms.support import format_selector, norm_support_check
 
@@ -24,7 +24,7 @@ def fused_add_rms_norm_compute(
     epsilon: float,
     kernel_name: str,
 ) -> list[Tensor]:
-    return add_rms_norm(x, residual, gamma, placement_of(y, axes), epsilon)
+    return add_norm(x, residual, gamma, None, placement_of(y, axes), epsilon, centre=False)
 
 
 @entry(ADD_RMS_NORM)

@@ -8,7 +8,7 @@ from .common.checks import TensorInfo
 from .common.entry import compute, entry
 from .declarations.norms import LAYER_NORM
 from .norms.build import build_norm
-from .norms.compute import Tensor, layer_norm
+from .norms.compute import Tensor, norm
 from .norms.placement import placement_of
 from .norms.support import format_selector, norm_support_check
 
@@ -23,7 +23,7 @@ def fused_layer_norm_compute(
     epsilon: float,
     kernel_name: str,
 ) -> Tensor:
-    return layer_norm(x, gamma, beta, placement_of(y, axes), epsilon)
+    return norm(x, gamma, beta, placement_of(y, axes), epsilon, centre=True)
 
 
 @entry(LAYER_NORM)

@@ -8,7 +8,7 @@ from .common.checks import TensorInfo
 from .common.entry import compute, entry
 from .declarations.norms import RMS_NORM
 from .norms.build import build_norm
-from .norms.compute import Tensor, rms_norm
+from .norms.compute import Tensor, norm
 from .norms.placement import placement_of
 from .norms.support import format_selector, norm_support_check
 
@@ -17,7 +17,7 @@ from .norms.support import format_selector, norm_support_check
 def fused_rms_norm_compute(
     x: Tensor, gamma: Tensor | None, y: TensorInfo, axes: Sequence[int], epsilon: float, kernel_name: str
 ) -> Tensor:
-    return rms_norm(x, gamma, placement_of(y, axes), epsilon)
+    return norm(x, gamma, None, placement_of(y, axes), epsilon, centre=False)
 
 
 @entry(RMS_NORM)

@@ -140,6 +140,10 @@ class Declaration:
     lacking_families: Sequence[str] = ()  # of chips, as CANN's SHORT_SOC_VERSION names them
     uses_cube: bool = False
     has_tiling: bool = False  # the kernel takes a flowtable, which the package's host tiling fills
+    # Makes this a chip's form of other operators, by their names, each with the attributes that turn it into that one.
+    # It has their tensors and attributes too, and takes their place where sizes are open and the chip supports it.
+    # It is packaged, but has no public function.
+    form_of: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     op_info: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # further groups of CANN's op info
 
     def __post_init__(self) -> None:

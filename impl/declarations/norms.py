@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from ..common.declaration import FLOATS, Attribute, Declaration, Input, Output
 from ..common.forms import picked
 
@@ -70,3 +72,22 @@ ADD_RMS_NORM = _norm(
     [_X, _RESIDUAL, _GAMMA],
     _RMS_EPSILON,
 )
+
+
+def _row_form(op_type: str, name: str, layer: Declaration, rms: Declaration) -> Declaration:
+    """A type of its own, since CANN's automatic tiling serves only a type that has no tiling function."""
+    return replace(
+        layer,
+        op_type=op_type,
+        name=name,
+        doc=f"`{layer.name}` if `centre`, and otherwise `{rms.name}`, over the last axis and in TIK.",
+        attributes=[*layer.attributes, Attribute("centre", True)],
+        formats=[{}],
+        has_tiling=True,
+        form_of={layer.name: {"centre": True}, rms.name: {"centre": False}},
+        op_info={},
+    )
+
+
+ROW_NORM = _row_form("FusedRowNorm", "row_norm", LAYER_NORM, RMS_NORM)
+ADD_ROW_NORM = _row_form("FusedAddRowNorm", "add_row_norm", ADD_LAYER_NORM, ADD_RMS_NORM)

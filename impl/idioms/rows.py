@@ -21,7 +21,7 @@ class Rows:
         self._program, self._tik, self._gm, self._pitch, self._size = program, program.tik, gm, pitch, size
         self._block, self._item_bytes = per_block(gm.dtype), ITEM_BYTES[gm.dtype]
         self._is_ragged = pitch % self._block != 0
-        self._moves_bytes = platform.api_check_support("tik.data_move_pad")
+        self._moves_bytes = platform.api_check_support("tik.data_move_pad", gm.dtype)
         if self._is_ragged and not self._moves_bytes:
             self._edge = program.buffer(f"{gm.name}_edge", gm.dtype, 2 * self._block)
 

@@ -1,16 +1,19 @@
-"""From CANN's tensor descriptions to a kernel: classify, compute, schedule, build."""
+"""From CANN's tensor descriptions to a kernel: in TIK for known rows, and otherwise through the DSL."""
 
 from __future__ import annotations
 
 from typing import Any, Callable, Sequence
 
 from tbe import dsl, tvm
+from tbe.common.context import get_context
 from tbe.common.utils import shape_util
 
 from ..common.checks import TensorInfo
 from ..common.declaration import Declaration
 from ..common.shapes import UNKNOWN
+from ..declarations.norms import ADD_ROW_NORM, ROW_NORM
 from .placement import Placement, parameter_shape, placement_of
+from .rows import build_rows, has_rows
 from .support import NormOperands, checked_x
 
 
@@ -22,9 +25,17 @@ def build_norm(
     epsilon: float,
     kernel_name: str,
 ) -> None:
-    """Build one binary with a kernel for each way in which CANN may merge and tile the shape."""
+    """The DSL builds one binary with a kernel for each way in which CANN may merge and tile the shape."""
     operands = NormOperands.of(declaration, tensors)
     x = checked_x(operands, axes)
+    context = get_context()
+    # A dynamic binary is tiled on the host. For these types CANN's automatic tiling does that, and it needs the DSL.
+    is_static = UNKNOWN not in operands.inputs["x"]["shape"] and not (context and context.get_op_mode() == "dynamic")
+    if is_static and has_rows(x, axes):
+        centre = {**ROW_NORM.form_of, **ADD_ROW_NORM.form_of}[declaration.name]["centre"]
+        build_rows(declaration, tensors, axes, epsilon, centre, kernel_name)
+        return
+
     placement = placement_of(x, axes)
     inputs = {**operands.inputs, **operands.given_parameters}  # an absent input is no kernel argument
 

@@ -17,32 +17,27 @@ from .placement import LANES, Padding, Placement, block_count
 Tensor = Any  # tvm.Tensor
 
 
-def layer_norm(x: Tensor, gamma: Tensor | None, beta: Tensor | None, placement: Placement, epsilon: float) -> Tensor:
-    """y = (x - mean) / sqrt(variance + epsilon) * gamma + beta"""
+def norm(
+    x: Tensor, gamma: Tensor | None, beta: Tensor | None, placement: Placement, epsilon: float, centre: bool
+) -> Tensor:
+    """y = c / sqrt(mean(c * c) + epsilon) * gamma + beta, where c is x - mean with `centre` (LayerNorm), or else x."""
     values = _zero_padding(_widen(x), placement.row_paddings)
-    return _scale(_centre(values, placement), gamma, beta, placement, epsilon, x.dtype)
+    return _scale(_centre(values, placement) if centre else values, gamma, beta, placement, epsilon, x.dtype)
 
 
-def rms_norm(x: Tensor, gamma: Tensor | None, placement: Placement, epsilon: float) -> Tensor:
-    """y = x / sqrt(mean(x * x) + epsilon) * gamma"""
-    values = _zero_padding(_widen(x), placement.row_paddings)
-    return _scale(values, gamma, None, placement, epsilon, x.dtype)
-
-
-def add_layer_norm(
-    x: Tensor, residual: Tensor, gamma: Tensor | None, beta: Tensor | None, placement: Placement, epsilon: float
+def add_norm(
+    x: Tensor,
+    residual: Tensor,
+    gamma: Tensor | None,
+    beta: Tensor | None,
+    placement: Placement,
+    epsilon: float,
+    centre: bool,
 ) -> list[Tensor]:
-    """LayerNorm of the unrounded x + residual, and that sum."""
+    """The norm of the unrounded x + residual, and that sum."""
     total = _add(x, residual, placement)
-    return [_scale(_centre(total, placement), gamma, beta, placement, epsilon, x.dtype), _sum_output(total, x.dtype)]
-
-
-def add_rms_norm(
-    x: Tensor, residual: Tensor, gamma: Tensor | None, placement: Placement, epsilon: float
-) -> list[Tensor]:
-    """RMSNorm of the unrounded x + residual, and that sum."""
-    total = _add(x, residual, placement)
-    return [_scale(total, gamma, None, placement, epsilon, x.dtype), _sum_output(total, x.dtype)]
+    y = _scale(_centre(total, placement) if centre else total, gamma, beta, placement, epsilon, x.dtype)
+    return [y, _sum_output(total, x.dtype)]
 
 
 def _add(x: Tensor, residual: Tensor, placement: Placement) -> Tensor:

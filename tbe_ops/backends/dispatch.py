@@ -13,7 +13,7 @@ from tbe_ops.backends.cpu import launch as cpu
 from tbe_ops.core.arrays import as_array, dense, is_lazy, overlaps_itself
 from tbe_ops.core.binding import Arrays, Binding, Layout
 from tbe_ops.core.chips import find_chip
-from tbe_ops.core.declarations import Declaration, declarations
+from tbe_ops.core.declarations import Declaration, packaged_declarations
 from tbe_ops.core.errors import ArgumentError, DtypeError, in_call_of
 from tbe_ops.core.formats import Tensor, holding
 from tbe_ops.core.interruptions import undisturbed
@@ -35,9 +35,9 @@ class Dispatcher:
 
     @property
     def _declaration(self) -> Declaration:
-        if self._name not in declarations():
+        if self._name not in packaged_declarations():
             raise ArgumentError("it has no declaration in impl/declarations/; see docs/adding-an-operator.md")
-        return declarations()[self._name]
+        return packaged_declarations()[self._name]
 
     def bind(self, layouts: tuple[Layout | None, ...], options: tuple[Any, ...]) -> Binding:
         return self._bind(self._declaration, *layouts, *options)

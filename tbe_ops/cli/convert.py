@@ -8,15 +8,20 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from tbe_ops.cli.output import OutputFile, json_option, print_json
 from tbe_ops.core.chips import Chip, find_chip
+from tbe_ops.core.declarations import packaged_declarations
 from tbe_ops.core.errors import ArgumentError
 from tbe_ops.core.files import writable
 from tbe_ops.deploy import atc
 from tbe_ops.deploy.plain_paths import ATC_PATH_RULE, atc_reads, atc_writes, plain_temporary_folder
+
+if TYPE_CHECKING:
+    from tbe_ops.fusion import Report
 
 _SUFFIXES = {"onnx": ".onnx", "tensorflow": ".pb"}
 
@@ -83,15 +88,16 @@ def convert(
         if fused:
             nodes = [node for each in compiled_shapes for node in fused.nodes(each)]
             report.warnings += check_fused_nodes(model, nodes, chip, atc.roundings(extra))
-            if is_open and fused.loses_sizes():
-                fuse_options = ["--keep-fused"]
+            has_forms = is_open and fused.choose_forms(chip.name)
+            if has_forms or (is_open and fused.loses_sizes()):
+                fuse_options = ["--keep-fused", *["--soc", chip.name] * has_forms]
                 fused.save_with_sizes(atc_input)
             elif atc_reads(model):
                 fuse_options, atc_input = [], model
             else:
                 raise ArgumentError(f"{ATC_PATH_RULE}, so it cannot read {model.resolve()}; move or rename it")
         if report.fused and not dry_run:
-            report.warnings += check_installed(chip, list(report.fused))
+            report.warnings += check_installed(chip, _needed_types(report))
         if not as_json:
             with redirect_stdout(sys.stderr if dry_run else sys.stdout):  # so that the commands can be piped
                 print_report(report)
@@ -109,6 +115,14 @@ def convert(
         print_json(result | ({"script": lines} if dry_run else {}))
     else:
         click.echo("\n".join(lines))
+
+
+def _needed_types(report: "Report") -> list[str]:
+    """A report names operators. In a model with open sizes, a node may be the chip's form of one."""
+    is_open = any(shape is None or -1 in shape for shape in report.inputs.values())
+    declared = packaged_declarations().values()
+    names = {each.name for each in declared if each.op_type in report.fused}
+    return [*report.fused, *(each.op_type for each in declared if is_open and names.intersection(each.form_of))]
 
 
 def _script(

@@ -19,12 +19,12 @@ from tbe_ops.fusion.report import AlreadyFusedError
 @click.option(
     "--for", "target", type=click.Choice(graph.TARGETS), default="atc", show_default=True, help="What will read it."
 )
-@click.option("--soc", metavar="CHIP", help="Fuse only what this chip can run.")
+@click.option("--soc", metavar="CHIP", help="Fuse only what this chip can run, in its fastest form.")
 @click.option("--verify", is_flag=True, help="Run both models on the CPU, and write the output only if they agree.")
 @click.option(
     "--keep-fused",
     is_flag=True,
-    help="If it has our nodes already, only state the sizes that ATC would lose.",
+    help="If it has our nodes already, only state the sizes that ATC would lose, and take the forms of --soc.",
 )
 @json_option
 def fuse(
@@ -40,6 +40,8 @@ def fuse(
             raise
         report = error.report
         check_well_formed(model, error.fused.nodes({}))
+        if soc:
+            error.fused.choose_forms(soc)
         error.fused.save_with_sizes(writable(output))
     passed = report.verification is None or report.verification.passed
     if as_json:

@@ -53,7 +53,13 @@ def families() -> dict[str, list[Declaration]]:
 
 @cache
 def declarations() -> dict[str, Declaration]:
-    """By function name, in alphabetical order."""
+    """Those with a public function, by its name, in alphabetical order."""
+    return {name: each for name, each in packaged_declarations().items() if not each.form_of}
+
+
+@cache
+def packaged_declarations() -> dict[str, Declaration]:
+    """Every type that a graph may hold: the chips' forms of the operators too."""
     found = sorted((each for family in families().values() for each in family), key=lambda each: each.name)
     return {each.name: each for each in found}
 

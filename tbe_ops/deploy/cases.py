@@ -61,7 +61,7 @@ class ChipCase:
 def chip_cases(chip: Chip, names: Sequence[str] = ()) -> list[ChipCase]:
     """Each case that the chip can run, once with known shapes and once with open ones."""
     found = []
-    for operator, case in plan(names, chip):
+    for operator, case in plan(names, chip, forms=True):
         layouts = input_layouts(operator, case.arguments)
         binding = operator.bind_call(layouts, case.arguments)
         static, dynamic = (

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from tbe_ops.core import signatures
-from tbe_ops.core.declarations import Declaration, declarations
+from tbe_ops.core.declarations import Declaration, declarations, packaged_declarations
 from tbe_ops.core.files import replacing
 from tbe_ops.core.locations import OP_INFO, PACKAGE
 from tbe_ops.deploy import op_info
@@ -16,7 +16,7 @@ _STUB_HEAD = (
 
 
 def files() -> dict[Path, str]:
-    found = {OP_INFO / f"{each.stem}.json": _op_info(each) for each in declarations().values()}
+    found = {OP_INFO / f"{each.stem}.json": _op_info(each) for each in packaged_declarations().values()}
     stubs = [signatures.header(each, "Any", HOST_PARAMETERS) for each in declarations().values()]
     return found | {
         PACKAGE / "operators" / "functions.pyi": "\n".join([_STUB_HEAD, f"__all__ = {list(declarations())}\n", *stubs])

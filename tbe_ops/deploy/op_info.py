@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 
 from tbe_ops.core.chips import Chip
-from tbe_ops.core.declarations import Attribute, Combination, Declaration, combinations_on, declarations
+from tbe_ops.core.declarations import Attribute, Combination, Declaration, combinations_on, packaged_declarations
 
 Entry = dict[str, dict[str, str]]  # group -> key -> value
 
@@ -20,7 +20,7 @@ _FLAGS = {
 def chip_entries(chip: Chip) -> dict[str, Entry]:
     """What `aic-<family>-ops-info.json` holds."""
     entries = {}
-    for declaration in declarations().values():
+    for declaration in packaged_declarations().values():
         if combinations := combinations_on(declaration, chip):
             entries[declaration.op_type] = entry(declaration, combinations)
             if declaration.uses_cube and chip.cube_vector_split:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tbe_ops.core.chips import CHIPS
-from tbe_ops.core.declarations import declarations
+from tbe_ops.core.declarations import packaged_declarations
 from tbe_ops.core.errors import ArgumentError, ToolchainError
 from tbe_ops.core.files import exchange, keep_permissions, writing
 from tbe_ops.core.locations import IMPL
@@ -96,7 +96,7 @@ def _write_tree(vendor: Path) -> None:
         _write_json(ops_info_path(vendor, family), chip_entries(chip))
     _write_json(
         vendor / "framework/tensorflow/npu_supported_ops.json",
-        {declaration.op_type: {"isGray": False, "isHeavy": False} for declaration in declarations().values()},
+        {declaration.op_type: {"isGray": False, "isHeavy": False} for declaration in packaged_declarations().values()},
     )
 
     python = vendor / _PYTHON

@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 
 from tbe_ops._version import __version__
-from tbe_ops.core.declarations import DTYPES, Attribute, Declaration, declarations
+from tbe_ops.core.declarations import DTYPES, Attribute, Declaration, packaged_declarations
 
 ONNX_OPSETS = range(11, 24)
 
@@ -40,7 +40,7 @@ def generate(name: str) -> str:
         return plain.read_text(encoding="utf-8")
     template = _environment().get_template(f"{name}.j2")
     return template.render(
-        declarations=list(declarations().values()),
+        declarations=list(packaged_declarations().values()),
         dtypes=DTYPES,
         version=__version__,
         opsets=ONNX_OPSETS,

@@ -54,6 +54,9 @@ class FusedModel(Protocol):
     def nodes(self, shapes: InputShapes) -> list[FusedNode]:
         """As ATC will see them, given these shapes."""
 
+    def choose_forms(self, soc: str) -> bool:
+        """Whether any node has become the chip's form of its operator, which `save_with_sizes` will then write."""
+
     def loses_sizes(self) -> bool:
         """Whether ATC would forget a size that a kernel must know, and that `save_with_sizes` can state."""
 

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tbe_ops.backends.sim.binaries import chip_refusal, describe
+from tbe_ops.backends.sim.binaries import chip_form, chip_refusal, describe
 from tbe_ops.core.binding import Layout
 from tbe_ops.core.chips import find_chip
-from tbe_ops.core.declarations import Declaration, attributes_from_node
+from tbe_ops.core.declarations import Declaration, attributes_from_node, declarations
 from tbe_ops.core.errors import ArgumentError
 from tbe_ops.operators.registry import operator_of
 from tbe_ops.patterns import TensorType
@@ -30,6 +30,29 @@ def refusal(
         return _refusal(op_type, _layouts(declaration, inputs), checked, soc and find_chip(soc).name)
     except ArgumentError as error:
         return str(error)
+
+
+def form_on_chip(
+    op_type: str, inputs: Sequence[TensorType | None], attributes: Mapping[str, Any], soc: str | None
+) -> tuple[str, Mapping[str, Any]]:
+    """The type that a node is to have for ATC on `soc`, and the attributes to add. Its inputs stay as they are."""
+    declaration = operator_of(op_type).declaration
+    if not soc or any(each and each.shape is None for each in inputs):
+        return op_type, {}
+    try:
+        checked = tuple(attributes_from_node(declaration, attributes).items())
+        form = _form(op_type, _layouts(declaration, inputs), checked, find_chip(soc).name)
+    except ArgumentError:  # in a model that came with our nodes, and has dtypes that ATC will have to change
+        return op_type, {}
+    return form.op_type, form.form_of.get(declaration.name, {})
+
+
+def reported_type(op_type: str, attributes: Mapping[str, Any]) -> str:
+    """Reports name the operator that a chip's form stands for."""
+    form = operator_of(op_type).declaration
+    values = {each.name: attributes.get(each.name, each.default) for each in form.attributes}
+    served = (name for name, fixed in form.form_of.items() if all(values[key] == fixed[key] for key in fixed))
+    return next((declarations()[name].op_type for name in served), op_type)
 
 
 def compiled_axes(op_type: str, inputs: Sequence[TensorType], attributes: Mapping[str, Any]) -> dict[int, list[int]]:
@@ -60,9 +83,19 @@ def _layouts(declaration: Declaration, inputs: Sequence[TensorType | None]) -> t
 def _refusal(
     op_type: str, inputs: tuple[Layout | None, ...], attributes: tuple[tuple[str, Any], ...], soc: str | None
 ) -> str | None:
-    operator = operator_of(op_type)
-    outputs, _ = operator.infer(inputs, dict(attributes))
-    if not soc:
-        return None
-    arguments = [*(layout and describe(layout) for layout in (*inputs, *outputs)), *(value for _, value in attributes)]
-    return chip_refusal(operator.declaration, arguments, find_chip(soc))
+    arguments = _cann_arguments(op_type, inputs, attributes)
+    return chip_refusal(operator_of(op_type).declaration, arguments, find_chip(soc)) if soc else None
+
+
+@functools.lru_cache(256)
+def _form(
+    op_type: str, inputs: tuple[Layout | None, ...], attributes: tuple[tuple[str, Any], ...], soc: str
+) -> Declaration:
+    return chip_form(operator_of(op_type).declaration, _cann_arguments(op_type, inputs, attributes), find_chip(soc))[0]
+
+
+def _cann_arguments(
+    op_type: str, inputs: tuple[Layout | None, ...], attributes: tuple[tuple[str, Any], ...]
+) -> list[Any]:
+    outputs, _ = operator_of(op_type).infer(inputs, dict(attributes))
+    return [*(layout and describe(layout) for layout in (*inputs, *outputs)), *(value for _, value in attributes)]

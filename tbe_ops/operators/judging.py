@@ -13,7 +13,7 @@ from tbe_ops.core.cases import Case, padding
 from tbe_ops.core.chips import Chip
 from tbe_ops.core.declarations import combinations_on, default_option
 from tbe_ops.core.formats import Tensor, to_nd
-from tbe_ops.operators.registry import Operator, find_operator, operators
+from tbe_ops.operators.registry import Operator, find_operator, operators, packaged_operators
 
 
 def cases_of(operator: Operator) -> list[Case]:
@@ -29,10 +29,17 @@ def input_layouts(operator: Operator, arguments: Mapping[str, Any]) -> list[Layo
     return [layout(arguments.get(each.name)) for each in operator.declaration.inputs]
 
 
-def plan(names: Sequence[str] = (), chip: Chip | None = None) -> list[tuple[Operator, Case]]:
-    """The cases of the operators named, or of all. For a chip, those with dtypes that its op info lists."""
+def plan(names: Sequence[str] = (), chip: Chip | None = None, *, forms: bool = False) -> list[tuple[Operator, Case]]:
+    """The cases of the operators named, or of all. For a chip, those with dtypes that its op info lists.
+
+    `forms` adds the cases of the chips' forms of those operators.
+    """
     steps = []
-    for operator in map(find_operator, names or operators()):
+    chosen = [find_operator(name) for name in names or operators()]
+    if forms:
+        wanted = {operator.name for operator in chosen}
+        chosen += [each for each in packaged_operators().values() if wanted.intersection(each.declaration.form_of)]
+    for operator in chosen:
         declaration = operator.declaration
         combinations = combinations_on(declaration, chip) if chip else None
         for case in cases_of(operator):

@@ -11,7 +11,7 @@ from tbe_ops.backends.dispatch import DEFAULT_SOC, Dispatcher
 from tbe_ops.core import signatures
 from tbe_ops.core.binding import Binding, Inference, Layout, bind_declared, check_plain, infer
 from tbe_ops.core.chips import find_chip
-from tbe_ops.core.declarations import UNKNOWN, Declaration, attributes_from_options, declarations, families
+from tbe_ops.core.declarations import UNKNOWN, Declaration, attributes_from_options, families, packaged_declarations
 from tbe_ops.core.errors import ArgumentError, ToolchainError
 
 if TYPE_CHECKING:
@@ -83,9 +83,15 @@ class Operator:
 
 @functools.cache
 def operators() -> dict[str, Operator]:
-    """By function name."""
+    """Those with a public function, by its name."""
+    return {name: operator for name, operator in packaged_operators().items() if not operator.declaration.form_of}
+
+
+@functools.cache
+def packaged_operators() -> dict[str, Operator]:
+    """The chips' forms of the operators too."""
     family_of = {each.name: family for family, members in families().items() for each in members}
-    return {name: Operator(declaration, family_of[name]) for name, declaration in declarations().items()}
+    return {name: Operator(declaration, family_of[name]) for name, declaration in packaged_declarations().items()}
 
 
 def parts(module: str) -> list[ModuleType]:
@@ -94,7 +100,7 @@ def parts(module: str) -> list[ModuleType]:
 
 
 def operator_of(op_type: str) -> Operator:
-    for operator in operators().values():
+    for operator in packaged_operators().values():
         if operator.declaration.op_type == op_type:
             return operator
     raise ArgumentError(f"there is no operator type {op_type!r}")

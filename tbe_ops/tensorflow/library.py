@@ -10,7 +10,7 @@ import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
 
 from tbe_ops import bridge
-from tbe_ops.core.declarations import declarations
+from tbe_ops.core.declarations import packaged_declarations
 from tbe_ops.core.errors import ToolchainError
 from tbe_ops.deploy import sources
 from tbe_ops.native import cache, host
@@ -24,7 +24,7 @@ def load() -> ModuleType:
     bridge.load()
     template = jinja2.Template((_FOLDER / "library.cc.j2").read_text("utf-8"), trim_blocks=True, lstrip_blocks=True)
     files = {name: sources.generate(name) for name in sources.TENSORFLOW_SOURCES}
-    files["library.cc"] = template.render(declarations=declarations().values())
+    files["library.cc"] = template.render(declarations=packaged_declarations().values())
     # Only glue is compiled here, and optimising TensorFlow's headers would take much longer.
     flags = ["-O0", "-s", "-w", "-DNDEBUG", "-fvisibility=hidden", f"-iquote{_FOLDER}", f"-iquote{bridge.INCLUDE}"]
     flags += [*tf.sysconfig.get_compile_flags(), *tf.sysconfig.get_link_flags()]
@@ -42,7 +42,7 @@ def load() -> ModuleType:
 
 def _open(library: Path) -> ModuleType:
     # TensorFlow would ignore the second declaration, and fail later over having two kernels.
-    if any(op_def_registry.get(each.op_type) for each in declarations().values()):
+    if any(op_def_registry.get(each.op_type) for each in packaged_declarations().values()):
         raise ToolchainError(
             "another library has declared our operators to TensorFlow; "
             "a process can load libtbe_ops_npu.so or tbe_ops.tensorflow, but not both"

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from tbe_ops.core.chips import CHIPS
-from tbe_ops.core.declarations import combinations_on, declarations
+from tbe_ops.core.declarations import combinations_on, packaged_declarations
 from tbe_ops.core.storage import arrange
 from tbe_ops.deploy.cases import cases_folder, chip_cases, write_cases
 from tbe_ops.operators.judging import as_tuple, expected_outputs
@@ -61,7 +61,7 @@ def test_golden_gives_the_reference_from_the_stored_inputs(vendor, chip, monkeyp
 
 @FAMILIES
 def test_every_case_is_a_combination_that_the_chip_lists(vendor, chip):
-    listed = {each.op_type: each for each in declarations().values() if combinations_on(each, chip)}
+    listed = {each.op_type: each for each in packaged_declarations().values() if combinations_on(each, chip)}
     found = entries(cases_folder(vendor, chip))
     assert {entry["op"] for entry in found} == set(listed)
     for entry in found:

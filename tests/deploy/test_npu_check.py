@@ -9,7 +9,7 @@ import pytest
 from fake_cann import FakeCann, loadable_package, snapshot
 
 from tbe_ops.core.chips import CHIPS
-from tbe_ops.core.declarations import declarations
+from tbe_ops.core.declarations import packaged_declarations
 from tbe_ops.deploy.cases import chip_cases
 from tbe_ops.deploy.package import write_package
 from tbe_ops.deploy.tiny_models import graph_def, model_cases, onnx_model
@@ -76,7 +76,7 @@ def test_with_an_npu_every_case_is_run_and_judged(cli, cann):
     add_npu(cann)
     status, report = check(cli, "add_layer_norm", "gelu_matmul")
     assert status == 0 and report["npu"] == "Ascend910B2"
-    assert {row["operator"] for row in report["cases"]} == {"add_layer_norm", "gelu_matmul"}
+    assert {row["operator"] for row in report["cases"]} == {"add_layer_norm", "add_row_norm", "gelu_matmul"}
     assert all(row["ran"] and 0 < row["mean_relative"] < row["mean_limit"] for row in report["cases"])
 
 
@@ -171,7 +171,7 @@ def test_the_frameworks_read_the_tiny_models():
     model = onnx.load_from_string(onnx_model(cases))
     nodes = {node.name: node for node in tf.compat.v1.GraphDef.FromString(graph_def(cases)).node}
     assert {node.op_type for node in model.graph.node} == {
-        declaration.op_type for declaration in declarations().values()
+        declaration.op_type for declaration in packaged_declarations().values()
     }
     declared = {value.name: value.type.tensor_type for value in model.graph.input}
     for case, node in zip(cases, model.graph.node, strict=True):

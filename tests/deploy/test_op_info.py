@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from tbe_ops.core.chips import find_chip
-from tbe_ops.core.declarations import declarations
+from tbe_ops.core.declarations import packaged_declarations
 from tbe_ops.core.locations import OP_INFO
 from tbe_ops.deploy import generated, op_info
 
@@ -28,7 +28,7 @@ def test_the_committed_files_are_fresh():
     assert set(OP_INFO.glob("*.json")) <= set(files)
 
 
-@pytest.mark.parametrize("name", declarations())
+@pytest.mark.parametrize("name", packaged_declarations())
 def test_no_combination_is_listed_twice(name):
     combinations = list(zip(rows(committed(name), "dtype"), rows(committed(name), "format"), strict=True))
     assert len(set(combinations)) == len(combinations)
@@ -70,7 +70,7 @@ def test_side_tensors_have_xs_dtype_or_float32():
     ],
 )
 def test_a_chip_keeps_whole_combinations_of_its_dtypes(name, soc, x_dtypes):
-    entry = op_info.chip_entries(find_chip(soc))[declarations()[name].op_type]
+    entry = op_info.chip_entries(find_chip(soc))[packaged_declarations()[name].op_type]
     assert rows(entry, "dtype") == [row for row in rows(committed(name), "dtype") if row[0] in x_dtypes]
 
 
@@ -87,4 +87,4 @@ def test_no_type_is_built_into_cann():
     """Ours would replace it in every model."""
     builtin = json.loads((Path(__file__).parents[1] / "data" / "builtin_op_types.json").read_bytes())["op_types"]
     assert "RotaryMul" in builtin
-    assert not {declaration.op_type for declaration in declarations().values()} & set(builtin)
+    assert not {declaration.op_type for declaration in packaged_declarations().values()} & set(builtin)

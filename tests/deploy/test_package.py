@@ -16,7 +16,7 @@ import pytest
 from tbe_ops.backends.sim.binaries import describe
 from tbe_ops.core.binding import Layout
 from tbe_ops.core.chips import find_chip
-from tbe_ops.core.declarations import declarations
+from tbe_ops.core.declarations import packaged_declarations
 from tbe_ops.deploy.package import LIBRARIES, write_package
 from tbe_ops.emulator import emulate, load_impl
 from tbe_ops.emulator.tbe.common import register
@@ -52,7 +52,7 @@ def run(*command, **variables):
 
 
 def test_each_chip_lists_what_it_runs(vendor):
-    types = {declaration.op_type for declaration in declarations().values()}
+    types = {declaration.op_type for declaration in packaged_declarations().values()}
     assert set(ops_info(vendor, "Ascend910B")) == set(ops_info(vendor, "Ascend910")) == types
     assert types - set(ops_info(vendor, "Ascend310B")) == {"FusedGeluMatMul", "FusedRope"}
     assert "bfloat16" in json.dumps([entry["input0"] for entry in ops_info(vendor, "Ascend910B").values()])
@@ -117,7 +117,7 @@ def test_what_is_not_a_package_is_left_alone(cli, tmp_path, file, words):
 
 def test_the_python_is_of_version_3_8(vendor):
     paths = list((vendor / TBE).rglob("*.py"))
-    assert {path.stem for path in paths} >= {each.stem for each in declarations().values()}
+    assert {path.stem for path in paths} >= {each.stem for each in packaged_declarations().values()}
     for path in paths:
         ast.parse(path.read_text(encoding="utf-8"), feature_version=(3, 8))
 
@@ -134,7 +134,7 @@ def import_packaged(vendor, monkeypatch):
 
     # The packaged copies register the same types. Later tests must find the originals again.
     with emulate():
-        for declaration in declarations().values():
+        for declaration in packaged_declarations().values():
             load_impl(declaration.stem)
     for registry in ("_operators", "_computes"):
         monkeypatch.setattr(register, registry, dict(getattr(register, registry)))

@@ -11,14 +11,14 @@ from unusual import HALVES, POOL
 
 from tbe_ops import ArgumentError
 from tbe_ops.core.binding import Layout, infer
-from tbe_ops.core.declarations import attributes_from_node, declarations
+from tbe_ops.core.declarations import attributes_from_node, packaged_declarations
 from tbe_ops.deploy import sources
 from tbe_ops.deploy.sources import SHAPE_SOURCES, cpp_literal, write_sources
 from tbe_ops.emulator import emulate, load_impl
 from tbe_ops.operators.judging import cases_of, input_layouts
-from tbe_ops.operators.registry import operators
+from tbe_ops.operators.registry import operators, packaged_operators
 
-DECLARED = declarations() | {"halves": HALVES, "pool": POOL}
+DECLARED = packaged_declarations() | {"halves": HALVES, "pool": POOL}
 COMPILER = ["g++", "-std=c++11", "-Wall", "-Wextra", "-Werror"]
 
 
@@ -27,7 +27,7 @@ def ask(tmp_path_factory):
     """Takes pairs of a request and CANN's text. A fault comes back as a string that starts with "fault"."""
     folder = tmp_path_factory.mktemp("host")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sources, "declarations", lambda: DECLARED)
+        patch.setattr(sources, "packaged_declarations", lambda: DECLARED)
         write_sources(folder, [*SHAPE_SOURCES, "json.h", "tiling.h", "onnx_attributes.h"])
     rules = ",".join(f"{declaration.op_type}Rule()" for declaration in DECLARED.values())
     checks = "-fsanitize=undefined", "-fno-sanitize-recover=all", "-D_GLIBCXX_ASSERTIONS"
@@ -53,6 +53,7 @@ def halves(*shapes):
     [
         ("gelu_matmul", halves((2, 3, 256), (256, 1024)), {}),
         ("gelu_matmul", halves((3, 4096), (64, 4096), (64,)), {"transpose_w": True}),
+        ("add_rms_norm", halves((2, 3, 1001), (2, 3, 1001), (1001,)), {}),
         ("rope", halves((2, 3, 4, 64), (2, 3, 32), (2, 3, 32)), {}),
         ("rope", [*halves((2, 4, 3, 64), (9, 32), (9, 32)), Layout("int64", (2, 3))], {"layout": "BNSD"}),
     ],
@@ -172,12 +173,13 @@ def test_inference_gives_and_refuses_the_shapes_that_the_python_does(ask, name):
     assert 100 < refused < 1900
 
 
-@pytest.mark.parametrize("name", operators())
+@pytest.mark.parametrize("name", packaged_operators())
 def test_exactly_the_kernels_with_a_flowtable_have_host_tiling(name):
-    operator = operators()[name]
+    operator = packaged_operators()[name]
     arguments = cases_of(operator)[0].arguments
     built = operator.build(input_layouts(operator, arguments), arguments, "Ascend910B1")
-    assert operator.declaration.has_tiling == (built.flowtable is not None)
+    form = next((each for each in DECLARED.values() if name in each.form_of), operator.declaration)
+    assert form.has_tiling == (built.flowtable is not None)
 
 
 def test_a_short_rope_table_is_refused_with_the_sizes(ask):

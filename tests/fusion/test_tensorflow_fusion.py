@@ -339,3 +339,11 @@ def test_gamma_tells_atc_a_width_that_a_computed_reshape_hides(fused, shape, inp
     assert len(given) == inputs
     for gamma in (node for node in nodes if node.name in given[1:]):
         assert tf.make_ndarray(gamma.attr["value"].tensor).tolist() == [1] * 8
+
+
+def test_for_atc_open_rows_take_the_chips_form(tmp_path):
+    model = freeze(tmp_path / "model.pb", lambda x: moments_norm(x, weights(16), weights(16)))
+    report = fuse(model, tmp_path / "fused.pb", soc="910B2", verify=True)
+    assert report.verification.passed and report.fused == {"FusedLayerNorm": 1}
+    nodes = tf.compat.v1.GraphDef.FromString((tmp_path / "fused.pb").read_bytes()).node
+    assert only(nodes, "FusedRowNorm").attr["centre"].b

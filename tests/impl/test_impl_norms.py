@@ -111,7 +111,12 @@ def test_every_listed_combination_builds(stem, soc, mode):
             for item, (dtype, format) in zip(declaration.tensors, combination, strict=True)
         ]
         assert ask(stem, "check_supported", [*tensors, axes, 1e-5], soc) == (True, "")
-        for case in build(stem, [*tensors, axes, 1e-5], soc, mode).variants:
+        kernel = build(stem, [*tensors, axes, 1e-5], soc, mode)
+        if mode == "static" and combination[0][1] in ("ND", "NHWC"):  # rows along the last stored axis are in TIK
+            assert [item.dtype for item in (*kernel.inputs, *kernel.outputs)] == [dtype for dtype, _ in combination]
+            assert not kernel.flowtable
+            continue
+        for case in kernel.variants:
             assert case.pattern == "Norm"
             assert [str(item.dtype) for item in case.tensor_list] == [dtype for dtype, _ in combination]
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 import vermin
 
-from tbe_ops.core.declarations import declarations
+from tbe_ops.core.declarations import packaged_declarations
 from tbe_ops.core.locations import IMPL, PACKAGE
 from tbe_ops.emulator import emulate, load_impl
 
@@ -66,7 +66,7 @@ def test_newer_python_is_noticed(source):
     assert python_needed(source) > (3, 8)
 
 
-@pytest.mark.parametrize("declaration", declarations().values(), ids=lambda declaration: declaration.stem)
+@pytest.mark.parametrize("declaration", packaged_declarations().values(), ids=lambda declaration: declaration.stem)
 def test_the_compute_is_registered_unfused_and_takes_what_op_info_lists(declaration):
     with emulate():
         from tbe.common.register import get_op_compute

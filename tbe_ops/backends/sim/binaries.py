@@ -12,7 +12,7 @@ import numpy as np
 
 from tbe_ops.core.binding import Binding, Layout
 from tbe_ops.core.chips import Chip
-from tbe_ops.core.declarations import Declaration, refusing
+from tbe_ops.core.declarations import Declaration, packaged_declarations, refusing
 from tbe_ops.core.errors import ArgumentError, ToolchainError
 from tbe_ops.core.interruptions import undisturbed
 from tbe_ops.emulator import emulate, load_impl
@@ -31,8 +31,9 @@ class Launchable:
 def build(
     declaration: Declaration, layouts: Sequence[Layout | None], binding: Binding, chip: Chip, *, dynamic: bool = True
 ) -> Launchable:
-    """Without `dynamic`, the binary is for these very shapes."""
+    """Without `dynamic`, the binary is for these very shapes. With it, it may be that of the chip's form."""
     arguments = cann_arguments(declaration, layouts, binding, chip, dynamic=dynamic)
+    declaration, arguments = chip_form(declaration, arguments, chip)
     program = _build(declaration, chip.name, json.dumps(arguments), _tuning_state())
     tiling = getattr(program, "compile_info", {}).get("tiling")
     flowtable = None
@@ -68,12 +69,30 @@ def chip_refusal(declaration: Declaration, arguments: Sequence[Any], chip: Chip)
     if chip.short_name in declaration.lacking_families:
         return f"{declaration.op_type} has no kernel for {chip.name}"
     with emulate(chip):
-        _select_cores(declaration, chip)
+        select_cores(declaration, chip)
         module = load_impl(declaration.stem)
         if not hasattr(module, "check_supported"):
             raise ToolchainError(f"impl/{declaration.stem}.py has no check_supported, which CANN calls")
         is_supported, reason = module.check_supported(*arguments)
     return None if is_supported else f"on {chip.name}, {reason}"
+
+
+def chip_form(declaration: Declaration, arguments: list[Any], chip: Chip) -> tuple[Declaration, list[Any]]:
+    """The type that is to serve these arguments on the chip, and its own arguments. See `Declaration.form_of`."""
+
+    def names(declaration: Declaration) -> list[str]:
+        return [each.name for each in declaration.tensors] + [each.name for each in declaration.attributes]
+
+    for form in packaged_declarations().values():
+        if declaration.name in form.form_of and _has_open_sizes(arguments):
+            given = dict(zip(names(declaration), arguments, strict=True)) | dict(form.form_of[declaration.name])
+            if not chip_refusal(form, own := [given.get(name) for name in names(form)], chip):
+                return form, own
+    return declaration, arguments
+
+
+def _has_open_sizes(arguments: Sequence[Any]) -> bool:
+    return any(isinstance(argument, dict) and -1 in argument["shape"] for argument in arguments)
 
 
 def describe(layout: Layout, open_axes: Sequence[int] = ()) -> Descriptor:
@@ -97,17 +116,16 @@ def describe(layout: Layout, open_axes: Sequence[int] = ()) -> Descriptor:
 def _build(declaration: Declaration, soc: str, arguments_json: str, tuning_state: object) -> Any:
     stem = declaration.stem
     arguments = json.loads(arguments_json)
-    is_dynamic = any(isinstance(argument, dict) and -1 in argument["shape"] for argument in arguments)
     with emulate(soc) as emulation:
         from tbe.common.context.op_context import OpContext
 
-        _select_cores(declaration, emulation.chip)
-        with OpContext("dynamic" if is_dynamic else "static"), refusing(f"on {soc}, "):
+        select_cores(declaration, emulation.chip)
+        with OpContext("dynamic" if _has_open_sizes(arguments) else "static"), refusing(f"on {soc}, "):
             getattr(load_impl(stem), stem)(*arguments, stem)
     return emulation.kernels[stem]
 
 
-def _select_cores(declaration: Declaration, chip: Chip) -> None:
+def select_cores(declaration: Declaration, chip: Chip) -> None:
     """On a split chip, CANN compiles an operator that does not ask for the Cube for the Vector cores."""
     from tbe.common import platform
 

@@ -30,10 +30,14 @@ class Comparison(NamedTuple):
         return self.modelled_us / self.measured_us - 1
 
 
+def read_all(path: Path = MEASURED) -> list[dict[str, str]]:
+    with path.open(newline="", encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))
+
+
 def read(path: Path = MEASURED) -> list[dict[str, str]]:
     """The rows that a plain kernel can stand for."""
-    with path.open(newline="", encoding="utf-8") as file:
-        rows = list(csv.DictReader(file))
+    rows = read_all(path)
     return [row for row in rows if row["op"] in ("Add", "Gelu", "MatMul") and row["dtype"] in ("fp16", "bf16")]
 
 

@@ -6,13 +6,14 @@ from pathlib import Path
 
 from onnxscript import ir
 
-from tbe_ops.core.declarations import UNKNOWN, declarations
+from tbe_ops.core.declarations import UNKNOWN, packaged_declarations
 from tbe_ops.core.errors import ArgumentError
 from tbe_ops.fusion.onnx import shapes, storage
-from tbe_ops.fusion.onnx.already_fused import FusedOnnxModel
+from tbe_ops.fusion.onnx.already_fused import FusedOnnxModel, attributes_of, take_form
 from tbe_ops.fusion.onnx.functions import add_functions
 from tbe_ops.fusion.onnx.rewriting import rewrite
 from tbe_ops.fusion.report import TOLERANCES, AlreadyFusedError, NearMiss, Report
+from tbe_ops.fusion.support import reported_type
 from tbe_ops.patterns.onnx.replacement import DOMAIN
 
 _NEWEST_FOR_ATC = 18  # where CANN's published parsers for standard operators stop
@@ -24,6 +25,8 @@ def fuse_model(path: Path, output: Path, *, target: str, soc: str | None, verify
     nodes = [node for node in model.graph.all_nodes() if node.domain == DOMAIN]
     report = _describe(model, nodes, near_misses)
     if target == "atc":
+        for node in nodes:
+            take_form(node, node.meta["operands"], soc)
         report.warnings += _prepare_for_atc(model, nodes)
     else:
         add_functions(model, nodes)
@@ -39,7 +42,8 @@ def fuse_model(path: Path, output: Path, *, target: str, soc: str | None, verify
 
 
 def _describe(model: ir.Model, nodes: list[ir.Node], near_misses: list[NearMiss]) -> Report:
-    report = Report("onnx", dict(sorted(Counter(node.op_type for node in nodes).items())), near_misses)
+    counts = Counter(reported_type(node.op_type, attributes_of(node)) for node in nodes)
+    report = Report("onnx", dict(sorted(counts.items())), near_misses)
     for value in model.graph.inputs:
         if not value.is_initializer():
             shape = value.shape
@@ -60,7 +64,7 @@ def _read(path: Path) -> ir.Model:
         raise
     except Exception as error:  # protobuf, onnx and its IR each have their own
         raise ArgumentError(f"{path} is damaged or is not an ONNX model: {error.__cause__ or error}") from None
-    our_types = {declaration.op_type for declaration in declarations().values()}
+    our_types = {declaration.op_type for declaration in packaged_declarations().values()}
     if any(node.domain == DOMAIN for node in model.graph.all_nodes()):
         raise ArgumentError(f"{path} has nodes from {DOMAIN} without their functions; give the original model")
     if ours := [node for node in model.graph.all_nodes() if not node.domain and node.op_type in our_types]:

@@ -18,7 +18,10 @@ from tbe_ops.fusion.fused_nodes import (
     declared_sizes,
 )
 from tbe_ops.fusion.onnx import storage
+from tbe_ops.fusion.support import form_on_chip
 from tbe_ops.operators.registry import operator_of
+from tbe_ops.patterns import TensorType
+from tbe_ops.patterns.onnx.replacement import known_sizes
 from tbe_ops.patterns.onnx.values import (
     Value,
     constant,
@@ -42,6 +45,15 @@ class FusedOnnxModel:
                 if not symbol.is_Integer:
                     given[symbol] = max(size, given.get(symbol, UNKNOWN))
         return [_as_fused_node(node, given) for node in self._ours]
+
+    def choose_forms(self, soc: str) -> bool:
+        def described(value: Value | None) -> TensorType | None:
+            if value is None:
+                return None
+            return TensorType(str(dtype(value)), known_sizes(sizes(value)) if dtype(value) else None)
+
+        changed = [take_form(node, list(map(described, operands(node))), soc) for node in self._ours]
+        return any(changed)
 
     def loses_sizes(self) -> bool:
         return any(map(_sizes_to_state, self._ours))
@@ -69,6 +81,18 @@ class FusedOnnxModel:
                 node.replace_input_with(place, stated)
         with storage.saving(self._model, self._path, output):
             pass
+
+
+def take_form(node: ir.Node, inputs: Sequence[TensorType | None], soc: str | None) -> bool:
+    """Turn a node of ours into the chip's form of its operator. Returns whether one suits it."""
+    before = node.op_type
+    node.op_type, added = form_on_chip(before, inputs, attributes_of(node), soc)
+    node.attributes.update({each.name: each for each in ir.convenience.convert_attributes(added)})
+    return node.op_type != before
+
+
+def attributes_of(node: ir.Node) -> dict[str, Any]:
+    return {name: attribute.value for name, attribute in node.attributes.items()}
 
 
 def declared_outputs(node: ir.Node) -> list[tuple[ir.DataType | None, tuple[Any, ...] | None]]:
@@ -108,9 +132,8 @@ def _as_fused_node(node: ir.Node, given: Mapping[Any, int]) -> FusedNode:
         return NodeInput(dtype(value), None if shape is None else tuple(map(resolve, shape)))
 
     inputs = [None if value is None else describe(value) for value in operands(node)]
-    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
     name = node.name or next((str(value.name) for value in node.outputs), "")
-    return FusedNode(name, node.op_type, inputs, attributes, len(node.outputs))
+    return FusedNode(name, node.op_type, inputs, attributes_of(node), len(node.outputs))
 
 
 def _sizes_to_state(node: ir.Node) -> dict[int, list[int]]:

@@ -13,7 +13,7 @@ import onnx
 import sympy
 from onnxscript import ir
 
-from tbe_ops.core.declarations import declarations
+from tbe_ops.core.declarations import packaged_declarations
 from tbe_ops.fusion.onnx.already_fused import declared_outputs
 from tbe_ops.patterns.onnx import shape_arithmetic
 from tbe_ops.patterns.onnx.shape_arithmetic import elements, slices
@@ -24,7 +24,7 @@ _BROADCASTING = (
     *("And", "Or", "Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"),
 )
 
-_OURS = {each.op_type for each in declarations().values()}
+_OURS = {each.op_type for each in packaged_declarations().values()}
 
 
 def infer(model: ir.Model) -> None:

@@ -15,7 +15,7 @@ from onnxscript import ir
 from tbe_ops.core.declarations import options_from_attributes
 from tbe_ops.core.errors import ToolchainError
 from tbe_ops.fusion.report import Verification, check_sample_size, compare
-from tbe_ops.operators.registry import Operator, operators
+from tbe_ops.operators.registry import Operator, packaged_operators
 from tbe_ops.patterns.onnx.replacement import DOMAIN
 from tbe_ops.patterns.onnx.values import subgraphs
 
@@ -88,7 +88,7 @@ def _run(model: str | bytes, inputs: Arrays) -> dict[str, Any]:
 
 def _run_on_kernels(model: ir.Model, inputs: Arrays) -> dict[str, Any]:
     """ONNX Runtime cannot call Python, so it runs the stretches between our nodes, and ONNX's evaluator the rest."""
-    kernels = [_kernel(operator, domain) for operator in operators().values() for domain in ("", DOMAIN)]
+    kernels = [_kernel(operator, domain) for operator in packaged_operators().values() for domain in ("", DOMAIN)]
     our_types = {kernel.__name__ for kernel in kernels}
     values = dict(inputs)
 

@@ -19,7 +19,7 @@ from tbe_ops.fusion.tensorflow.verify import compare_graphs
 
 
 def fuse_graph_def(model: Path, output: Path, *, target: str, soc: str | None, verify: bool) -> Report:
-    """`tbe_ops.fusion.fuse` for a GraphDef. ATC and TensorFlow read the same nodes, so `target` changes nothing."""
+    """`tbe_ops.fusion.fuse` for a GraphDef. ATC and TensorFlow read the same nodes, but for the chips' forms."""
     graph_def = read(model)
     kept = sinks(graph_def)
     drop_idle_control_edges(graph_def)
@@ -33,7 +33,7 @@ def fuse_graph_def(model: Path, output: Path, *, target: str, soc: str | None, v
     )
     if graph_def.library.function:
         report.warnings.append(f"the graph's {len(graph_def.library.function)} library functions were not searched")
-    rewrite(graph_def, search.fusions, kept)
+    rewrite(graph_def, search.fusions, kept, soc if target == "atc" else None)
     if verify:
         dtypes = ["float32", *(fusion.match.dtype.name for fusion in search.fusions)]
         report.verification = compare_graphs(model, graph_def, max(TOLERANCES[dtype] for dtype in dtypes))

@@ -8,11 +8,12 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from tbe_ops.core.declarations import UNKNOWN, declarations
+from tbe_ops.core.declarations import UNKNOWN, packaged_declarations
 from tbe_ops.core.errors import ArgumentError
 from tbe_ops.core.files import replacing
 from tbe_ops.fusion.fused_nodes import FusedNode, InputShapes, NodeInput
 from tbe_ops.fusion.report import AlreadyFusedError, Report
+from tbe_ops.fusion.support import reported_type
 from tbe_ops.operators.registry import operator_of
 
 GraphDef: TypeAlias = tf.compat.v1.GraphDef
@@ -29,18 +30,19 @@ def read(model: Path) -> GraphDef:
         raise ArgumentError(f"{model} is damaged, or is not a binary GraphDef; export it again") from error
     if not graph_def.node:
         raise ArgumentError(f"{model} holds no nodes; if it is a SavedModel, {_FREEZE}")
-    ours = {declaration.op_type for declaration in declarations().values()}
+    ours = {declaration.op_type for declaration in packaged_declarations().values()}
     for node in graph_def.node:
         is_handle = node.op == "Placeholder" and "dtype" in node.attr and node.attr["dtype"].type == tf.resource
         if node.op in _VARIABLES or is_handle:
             raise ArgumentError(f"{model} is not frozen, since {node.name} is a variable; {_FREEZE}")
-    if counts := Counter(sorted(node.op for node in graph_def.node if node.op in ours)):
+    if our_nodes := [node for node in graph_def.node if node.op in ours]:
+        counts = Counter(sorted(reported_type(node.op, _as_fused_node(node).attributes) for node in our_nodes))
         # TensorFlow does not know our nodes here, so it gets only the inputs.
         sources = {node_name(name) for node in graph_def.node for name in node.input}
         placeholders = [node for node in graph_def.node if node.op == "Placeholder" and node.name in sources]
         graph = import_graph(GraphDef(node=placeholders, versions=graph_def.versions), model)
         inputs = input_shapes([op.outputs[0] for op in graph.get_operations()])
-        fused = _FusedGraphDef(graph_def, [node for node in graph_def.node if node.op in ours])
+        fused = _FusedGraphDef(graph_def, our_nodes)
         raise AlreadyFusedError(model, Report("tensorflow", dict(counts), [], inputs=inputs), fused)
     return graph_def
 
@@ -53,6 +55,9 @@ class _FusedGraphDef:
 
     def nodes(self, shapes: InputShapes) -> list[FusedNode]:
         return list(map(_as_fused_node, self._ours))
+
+    def choose_forms(self, soc: str) -> bool:
+        return False
 
     def loses_sizes(self) -> bool:
         return False

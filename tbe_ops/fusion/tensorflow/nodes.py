@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
+from tbe_ops.fusion.support import form_on_chip
 from tbe_ops.fusion.tensorflow.graph_def import GraphDef, NodeDef, drop_dead_nodes
 from tbe_ops.operators.registry import operator_of
 from tbe_ops.patterns.tensorflow.recogniser import PlannedNode
@@ -14,7 +15,8 @@ from tbe_ops.patterns.tensorflow.recogniser import PlannedNode
 AttrValue: TypeAlias = tf.compat.v1.AttrValue
 
 
-def rewrite(graph_def: GraphDef, fusions: Sequence[PlannedNode], outputs: Collection[str]) -> None:
+def rewrite(graph_def: GraphDef, fusions: Sequence[PlannedNode], outputs: Collection[str], soc: str | None) -> None:
+    """With `soc`, a node may become that chip's form of its operator."""
     nodes = {node.name: node for node in graph_def.node}
     for fusion in map(_with_stated_width, fusions):
         fused = nodes[fusion.outputs[0].op.name]
@@ -25,7 +27,9 @@ def rewrite(graph_def: GraphDef, fusions: Sequence[PlannedNode], outputs: Collec
             _reference(value) if tf.is_tensor(value) else _add_constant(graph_def, nodes, fused, value, controls)
             for value in fusion.inputs
         ]
-        _overwrite(fused, fusion.op_type, inputs + controls, _attributes(fusion))
+        op_type, added = form_on_chip(fusion.op_type, fusion.operands(), fusion.attributes, soc)
+        attributes = _attributes(replace(fusion, op_type=op_type, attributes={**fusion.attributes, **added}))
+        _overwrite(fused, op_type, inputs + controls, attributes)
         for index, tensor in enumerate(fusion.outputs[1:], 1):
             _overwrite(nodes[tensor.op.name], "Identity", [f"{fused.name}:{index}"], {"T": _type(tensor)})
         _move_shape_readers(fusion, nodes)

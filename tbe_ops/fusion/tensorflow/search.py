@@ -3,11 +3,9 @@
 import numpy as np
 import tensorflow as tf
 
-from tbe_ops.core.declarations import UNKNOWN
 from tbe_ops.fusion.report import NearMiss
 from tbe_ops.fusion.support import refusal
 from tbe_ops.operators.registry import operator_of, parts
-from tbe_ops.patterns import TensorType
 from tbe_ops.patterns.tensorflow.recogniser import PlannedNode, Recogniser
 from tbe_ops.patterns.tensorflow.shapes import Shapes
 from tbe_ops.patterns.tensorflow.structure import Match, NotAParameter, NotFusable, is_copy
@@ -92,11 +90,7 @@ class Search:
                     raise NotFusable(f"{waiter} has a control edge from the intermediate node {op.name}")
 
     def _check_support(self, fusion: PlannedNode) -> None:
-        operands = [
-            TensorType(tf.as_dtype(value.dtype).name, [UNKNOWN if size is None else size for size in value.shape])
-            for value in fusion.inputs
-        ]
-        if reason := refusal(fusion.op_type, operands, fusion.attributes, self._soc):
+        if reason := refusal(fusion.op_type, fusion.operands(), fusion.attributes, self._soc):
             raise NotFusable(reason)
 
     def _absorb_sum(self, fusion: PlannedNode) -> PlannedNode:

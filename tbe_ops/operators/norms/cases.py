@@ -60,3 +60,23 @@ def add_layer_norm_cases() -> Iterator[Case]:
 
 def add_rms_norm_cases() -> Iterator[Case]:
     return _shared_cases("x", "residual", "gamma")
+
+
+def _row_cases(*inputs: str) -> Iterator[Case]:
+    """Rows that are short, long and ragged, narrower than a block, and longer than UB."""
+    layer, rms = (*inputs, "gamma", "beta"), (*inputs, "gamma")
+    for centre, case in (
+        (True, norm_case(layer, (3, 50, 128), "float16", weight_dtype="float32", mean=300)),
+        (False, norm_case(rms, (2, 9, 1001), "bfloat16")),
+        (False, norm_case(inputs, (37, 5), "float16")),
+        (True, norm_case(layer, (2, 16389), "float32", mean=40000 if len(inputs) == 1 else 0.5)),
+    ):
+        yield Case(f"{case.label}, {'centred' if centre else 'not centred'}", case.arguments | {"centre": centre})
+
+
+def row_norm_cases() -> Iterator[Case]:
+    return _row_cases("x")
+
+
+def add_row_norm_cases() -> Iterator[Case]:
+    return _row_cases("x", "residual")

@@ -27,6 +27,17 @@ def add_rms_norm(x: np.ndarray, residual: np.ndarray, gamma: Any, *, axis: Any, 
     return rms_norm(total, gamma, axis=axis, epsilon=epsilon), total
 
 
+def row_norm(x: np.ndarray, gamma: Any, beta: Any, *, axis: Any, epsilon: float, centre: bool) -> np.ndarray:
+    return _normalise(x, gamma, beta, axis, epsilon, centre=centre)
+
+
+def add_row_norm(
+    x: np.ndarray, residual: np.ndarray, gamma: Any, beta: Any, *, axis: Any, epsilon: float, centre: bool
+) -> tuple[Any, Any]:
+    total = x.astype(np.float64) + residual.astype(np.float64)
+    return _normalise(total, gamma, beta, axis, epsilon, centre=centre), total
+
+
 def _normalise(x: np.ndarray, gamma: Any, beta: Any, axis: Any, epsilon: float, *, centre: bool) -> np.ndarray:
     y = x.astype(np.float64)
     if not y.size:

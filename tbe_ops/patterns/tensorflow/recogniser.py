@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tbe_ops.core.declarations import UNKNOWN
+from tbe_ops.patterns import TensorType
 from tbe_ops.patterns.tensorflow.shapes import Shape, Shapes
 from tbe_ops.patterns.tensorflow.structure import (
     Match,
@@ -24,6 +26,12 @@ class PlannedNode:
     outputs: tuple[tf.Tensor, ...]
     attributes: dict[str, Any]
     match: Match
+
+    def operands(self) -> list[TensorType]:
+        return [
+            TensorType(tf.as_dtype(value.dtype).name, [UNKNOWN if size is None else size for size in value.shape])
+            for value in self.inputs
+        ]
 
 
 @dataclass(frozen=True)

@@ -131,7 +131,7 @@ def test_the_timeline_and_the_trace(cli, report, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (("profile", "layer_norm", "--shape", "8,8"), "no timing is claimed for layer_norm"),
+        (("profile", "gated_activation", "--shape", "8,8"), "no timing is claimed for gated_activation"),
         (("profile", "softmax"), "choose gelu_matmul or rope"),
         (("tune", "rope"), "cannot tune 'rope'; choose gelu_matmul"),
         (("profile", "gelu_matmul", "--shape", "8,8"), "is not M,K,N"),

@@ -1,0 +1,102 @@
+"""The norms' TIK kernel on the cycle model, for rows along the last axis."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tbe_ops.backends.sim.binaries import cann_arguments, chip_form, select_cores
+from tbe_ops.core.binding import Layout
+from tbe_ops.core.chips import find_chip
+from tbe_ops.core.declarations import refusing
+from tbe_ops.emulator.aicore.trace import Trace
+from tbe_ops.emulator.cycles.budget import Budget, check_tensors
+from tbe_ops.emulator.cycles.constants import hbm_bytes_per_us
+from tbe_ops.emulator.cycles.model import built, time_launch
+from tbe_ops.emulator.cycles.profile import Profile, Profiler, Setting, describe
+from tbe_ops.emulator.cycles.search import Tiles, TilingSpace
+from tbe_ops.emulator.emulation import emulate, load_impl
+from tbe_ops.emulator.tbe.common.op_context import OpContext
+from tbe_ops.operators.registry import operators
+
+TRIAL_VALUES = 2**25  # a longer input is scaled from about that many
+
+
+def profile(name: str, soc: str, shape: Sequence[int], **settings: str) -> Profile:
+    """With the tile that a build would use now, a tuned one included."""
+    with _emulating(name, soc, shape, **settings) as (tiling, problem):
+        tiles = tiling.choose_tiles(problem)
+        trace, sizes = _launch(problem, tiles, shape[0])
+    Budget().spend(trace)
+    timing = time_launch(trace, sizes)
+    least_us = sum(sizes.values()) / hbm_bytes_per_us(timing.chip)
+    figures = {"bandwidth_utilisation": least_us / timing.microseconds, "tiles": tiles._asdict()}
+    return describe(name, shape, trace.program, timing, figures)
+
+
+@contextmanager
+def tilings(name: str, soc: str, shape: Sequence[int], **settings: str) -> Iterator[TilingSpace]:
+    rows, width = shape
+    with _emulating(name, soc, shape, **settings) as (tiling, problem):
+        # A shortened trial must still give every core several tiles.
+        trial_rows = max(TRIAL_VALUES // width, 4 * tiling.host_tiling(problem).table[-1][1] * problem.rows_to_a_block)
+        yield TilingSpace(
+            problem.key,
+            tiling.default_tiles(problem),
+            [tiling.candidates(problem)],
+            launch=lambda tiles, scale: _launch(problem, tiles, round(rows / scale)),
+            shortening=lambda tiles: max(1, rows / trial_rows),
+        )
+
+
+@contextmanager
+def _emulating(name: str, soc: str, shape: Sequence[int], dtype: str, weights: str) -> Iterator[tuple[Any, Any]]:
+    """Yield impl's tiling module, and the problem of the binary for any number of rows."""
+    rows, width = shape
+    check_tensors(rows * width * np.dtype(dtype).itemsize)
+    operator, chip = operators()[name], find_chip(soc)
+    weight = None if weights == "absent" else Layout(dtype if weights == "same" else weights, (width,))
+    layouts = [weight if each.optional else Layout(dtype, (rows, width)) for each in operator.declaration.inputs]
+    binding = operator.bind_call(layouts, {})
+    form, arguments = chip_form(
+        operator.declaration, cann_arguments(operator.declaration, layouts, binding, chip, dynamic=True), chip
+    )
+    with emulate(chip), refusing(f"{name}: "):
+        select_cores(form, chip)
+        *tensors, axes, epsilon, centre = arguments
+        yield load_impl("norms.tiling"), load_impl("norms.rows").problem_of(form, tensors, axes, epsilon, centre)
+
+
+def _launch(problem: Any, tiles: Tiles, rows: int) -> tuple[Trace, dict[str, int]]:
+    with OpContext("dynamic"):
+        load_impl("norms.kernel").build_kernel(problem, tiles, "norm")
+    program = built("norm")
+    sizes = {
+        tensor.name: (1 if tensor.name in ("gamma", "beta") else rows) * problem.width * np.dtype(tensor.dtype).itemsize
+        for tensor in (*program.inputs, *program.outputs)
+    }
+    return Trace(program, load_impl("norms.tiling").host_tiling(problem).flowtable([(rows, problem.width)])), sizes
+
+
+PROFILERS = {
+    name: Profiler(
+        f"{title} over the last axis, with its share of memory bandwidth.",
+        "ROWS,WIDTH",
+        [
+            Setting("dtype", ["float16", "bfloat16", "float32"], "Of x."),
+            Setting("weights", ["same", "float32", "absent"], "The dtype of gamma and beta; same is that of x."),
+        ],
+        partial(profile, name),
+        {"bandwidth_utilisation": ("Share of memory bandwidth", "{:.1%}")},
+        partial(tilings, name),
+        f"The tile that is fastest for {title} at these rows. It serves any number.",
+    )
+    for name, title in (
+        ("add_layer_norm", "Add + LayerNorm"),
+        ("add_rms_norm", "Add + RMSNorm"),
+        ("layer_norm", "LayerNorm"),
+        ("rms_norm", "RMSNorm"),
+    )
+}
