@@ -82,7 +82,7 @@ def _run_pieces(program: Program, problem: Problem, tiles: Tiles, tile: Tile, fi
         if problem.centre:
             program.tik.vector_dup(1, tile.mean.total, 0.0, 1, 1, 8)
             for column, extent in pieces(row, row):
-                if not isinstance(column, int):
+                if not isinstance(column, int):  # the last piece is never the first
                     with program.tik.if_scope(column == 0):
                         tile.sum_values(tile.estimate.total, extent)
                         tile.finish_mean(tile.estimate, length)

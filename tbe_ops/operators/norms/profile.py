@@ -1,5 +1,6 @@
 """The norms' TIK kernel on the cycle model, for rows along the last axis."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -40,14 +41,18 @@ def profile(name: str, soc: str, shape: Sequence[int], **settings: str) -> Profi
 def tilings(name: str, soc: str, shape: Sequence[int], **settings: str) -> Iterator[TilingSpace]:
     rows, width = shape
     with _emulating(name, soc, shape, **settings) as (tiling, problem):
-        # A shortened trial must still give every core several tiles.
-        trial_rows = max(TRIAL_VALUES // width, 4 * tiling.host_tiling(problem).table[-1][1] * problem.rows_to_a_block)
+        _, cores = tiling.host_tiling(problem).flowtable([shape])
+        unit = problem.rows_to_a_block
+        trial_rows = min(rows, max(TRIAL_VALUES // width, 4 * cores * unit))  # still several tiles for every core
+        # A core evens its tiles out, so only heights that change their number can change the time.
+        share = math.ceil(trial_rows / unit / cores) * unit
+        counts = {(math.ceil(share / each.rows), each.columns): each for each in reversed(tiling.candidates(problem))}
         yield TilingSpace(
             problem.key,
             tiling.default_tiles(problem),
-            [tiling.candidates(problem)],
+            [list(counts.values())],
             launch=lambda tiles, scale: _launch(problem, tiles, round(rows / scale)),
-            shortening=lambda tiles: max(1, rows / trial_rows),
+            shortening=lambda tiles: rows / trial_rows,
         )
 
 
