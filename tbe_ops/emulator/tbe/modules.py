@@ -83,10 +83,10 @@ class _StandIn(ModuleType):
             source = SOURCES[self.__name__]
             module = _load(source) if source else None
             part = _PARTS.get(self.__name__, ".*")
-            offered = [each for each in module.__all__ if re.fullmatch(part, each)] if module else []
+            names = module.__all__ if module else []
             if name == "__all__":
-                return list(offered)
-            if name in offered:
+                return [each for each in names if re.fullmatch(part, each)]
+            if name in names and re.fullmatch(part, name):
                 return getattr(module, name)
         raise AttributeError(f"the stand-in for CANN lacks {self.__name__}.{name}")
 
@@ -124,7 +124,8 @@ _displaced: dict[str, ModuleType] = {}
 
 def _swap_in(modules: dict[str, ModuleType]) -> dict[str, ModuleType]:
     """Make `modules` the whole of `tbe` and `te`, and return what was there."""
-    previous = {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in _PACKAGES}
+    ours = [name for name in list(sys.modules) if name.startswith(_PACKAGES) and name.partition(".")[0] in _PACKAGES]
+    previous = {name: sys.modules.pop(name) for name in ours}
     sys.modules.update(modules)
     return previous
 
@@ -136,10 +137,7 @@ def installed() -> Iterator[None]:
     with _lock:
         if _users == 0:
             _displaced = _swap_in(_MODULES)
-            sys.meta_path = [
-                *sys.meta_path,
-                _Explainer,
-            ]  # a new list, because another thread may be walking the old one
+            sys.meta_path = [*sys.meta_path, _Explainer]  # a new list: another thread may be walking the old one
         _users += 1
     try:
         yield

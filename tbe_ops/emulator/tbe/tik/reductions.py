@@ -62,11 +62,8 @@ def _extreme(name: str) -> Method:
         src_rep_stride: Integer,
         stride_unit: int = 0,
         index_low: bool = False,
-        **counts: Any,
     ) -> None:
-        count = counts.pop(f"{name.removeprefix('vc')}_cnt_index", None)
-        require(not counts, f"{name} has no argument {', '.join(counts)}")
-        only_defaults(name, index_low=index_low, cnt_index=count is not None)
+        only_defaults(name, index_low=index_low)
         fold(self, mask, dst, src, repeat_times, dst_rep_stride, src_blk_stride, src_rep_stride, stride_unit)
 
     return call

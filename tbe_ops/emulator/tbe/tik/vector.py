@@ -1,5 +1,6 @@
 """The Vector unit. Strides count blocks, from start to start."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -110,6 +111,19 @@ def _unary(name: str) -> tuple[Method, Method]:
     return strided, dense
 
 
+def _without_mask_mode(method: Method) -> Method:
+    signature = inspect.signature(method)
+    signature = signature.replace(
+        parameters=[each for each in signature.parameters.values() if each.name != "mask_mode"]
+    )
+
+    def call(*args: Any, **kwargs: Any) -> None:
+        method(*signature.bind(*args, **kwargs).args)
+
+    call.__signature__ = signature  # type: ignore[attr-defined]
+    return call
+
+
 def _with_scalar(name: str) -> tuple[Method, Method]:
     def strided(
         self: "VectorCalls",
@@ -166,7 +180,7 @@ class VectorCalls(Instructions):
     vsqrt = _unary("vsqrt")[0]
     vadds, vec_adds = _with_scalar("vadds")
     vmuls, vec_muls = _with_scalar("vmuls")
-    vaxpy, vec_axpy = _with_scalar("vaxpy")
+    vaxpy, vec_axpy = map(_without_mask_mode, _with_scalar("vaxpy"))
     vmaxs = _with_scalar("vmaxs")[0]
     vmins = _with_scalar("vmins")[0]
 
