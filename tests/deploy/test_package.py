@@ -54,7 +54,7 @@ def run(*command, **variables):
 def test_each_chip_lists_what_it_runs(vendor):
     types = {declaration.op_type for declaration in packaged_declarations().values()}
     assert set(ops_info(vendor, "Ascend910B")) == set(ops_info(vendor, "Ascend910")) == types
-    assert types - set(ops_info(vendor, "Ascend310B")) == {"FusedGeluMatMul", "FusedRope"}
+    assert types - set(ops_info(vendor, "Ascend310B")) == {"FusedGatedMatMul", "FusedGeluMatMul", "FusedRope"}
     assert "bfloat16" in json.dumps([entry["input0"] for entry in ops_info(vendor, "Ascend910B").values()])
     assert "bfloat16" not in json.dumps([entry["input0"] for entry in ops_info(vendor, "Ascend310P").values()])
     supported = json.loads((vendor / "framework/tensorflow/npu_supported_ops.json").read_text())
@@ -148,8 +148,11 @@ def import_packaged(vendor, monkeypatch):
 
 def example(op_type, dtypes, formats):
     """Logical shapes by tensor, where those left out are like x, and the attributes."""
-    if op_type == "FusedGeluMatMul":
-        return {"x": (4, 32), "w": (32, 16), "bias": (16,), "y": (4, 16)}, ["tanh", False, dtypes["y"]]
+    if "w" in dtypes:
+        activation = "tanh" if "x" in dtypes else "silu"
+        return {"x": (4, 32), "w": (32, 16), "bias": (16,), "y": (4, 16)}, [activation, False, dtypes["y"]]
+    if op_type == "FusedGatedActivation":
+        return {"x": (4, 3, 32)}, []
     if op_type == "FusedRope":
         return {"x": (2, 3, 4, 32), "cos": (8, 16), "sin": (8, 16), "positions": (3,)}, []
     axes = [1] if formats["x"] == "NC1HWC0" else [2, 3]
@@ -170,7 +173,7 @@ def test_the_python_builds_every_listed_combination(vendor, import_packaged, soc
             for name, format in formats.items():
                 original = {"NC1HWC0": "NCHW", "FRACTAL_NZ": "ND"}.get(format, format)
                 layout = Layout(dtypes[name], shapes.get(name, shapes["x"]), format, original)
-                arguments.append(describe(layout, [0] if name in ("x", "residual", "y", "sum") else []))
+                arguments.append(describe(layout, [0] if name in ("x", "residual", "gate", "up", "y", "sum") else []))
             with emulate(soc) as emulation:
                 from tbe.common import platform as tbe_platform
                 from tbe.common.context.op_context import OpContext

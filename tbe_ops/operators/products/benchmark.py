@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import ClassVar
 
 import numpy as np
 
@@ -18,7 +19,8 @@ _ROWS_AT_PEAK = 1024
 class ProductWorkload(Workload):
     """`shape` is M, K, N."""
 
-    target, formatted_input, activations = PRODUCTS, "w", ("x",)
+    target, formatted_input = PRODUCTS, "w"
+    activations: ClassVar[tuple[str, ...]] = ("x",)
 
     @property
     def group(self) -> SpeedTarget:
