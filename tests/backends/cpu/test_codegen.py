@@ -61,7 +61,17 @@ def test_a_product_uses_the_vector_fma(name, fma):
 @pytest.mark.parametrize("transpose_w", [False, True])
 @pytest.mark.parametrize(
     ("m", "k", "n"),
-    [(1, 1, 1), (10, 1100, 4200), (2, 17000, 19), (11, 385, 65), (13, 40, 700), (400, 14000, 3), (7, 0, 5), (30, 0, 5)],
+    [
+        (1, 1, 1),
+        (10, 1100, 4200),
+        (2, 17000, 19),
+        (11, 385, 65),
+        (13, 40, 700),
+        (15, 803, 700),
+        (400, 14000, 3),
+        (7, 0, 5),
+        (30, 0, 5),
+    ],
 )
 def test_each_path_of_a_product(m, k, n, transpose_w, dtype):
     x, w, bias, out = (

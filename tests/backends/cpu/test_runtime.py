@@ -34,6 +34,7 @@ def run(program, threads=2):
 def test_results_do_not_depend_on_the_thread_count():
     program = """
 results = [ops.layer_norm(x), ops.gelu_matmul(x, w), ops.gelu_matmul(x[:3], w), ops.gelu_matmul(x, w[:, :20])]
+results += [ops.gelu_matmul(x[:rows], ops.pack_weight(w)) for rows in (3, 30)]
 print(hashlib.sha256(b"".join(result.tobytes() for result in results)).hexdigest())
 """
     assert len({run(program, threads) for threads in (1, 2, 7)}) == 1

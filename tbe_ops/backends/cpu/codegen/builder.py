@@ -145,6 +145,12 @@ class TirBuilder:
         else:
             self.emit(tirx.Evaluate(tirx.op.masked_store(buffer, value, ramp, first_lanes(count))))
 
+    def store_apart(self, buffer: Buffer, offset: Expr, value: Expr, lanes: int, stride: int) -> None:
+        """A vector in pieces of so many lanes, which start `stride` elements apart."""
+        for piece, first in enumerate(range(0, LANES, lanes)):
+            part = tirx.Shuffle([value], [tirx.const(first + lane, "int32") for lane in range(lanes)])
+            self.emit(tirx.BufferStore(buffer, part, [tirx.Ramp(int64(offset + piece * stride), int64(1), lanes)]))
+
     def stream(self, buffer: Buffer, offset: Expr, value: Expr) -> None:
         """Store past the caches, to an address that is a multiple of 16."""
         words = tvm.DataType(dtype_of(value)).bits * LANES // 32

@@ -16,13 +16,13 @@ from tbe_ops.backends.cpu.codegen.graph import (
     parts,
     term,
 )
-from tbe_ops.backends.cpu.codegen.product_operands import ProductOperands, packable
-from tbe_ops.backends.cpu.codegen.product_packed import PackedProduct
+from tbe_ops.backends.cpu.codegen.product_operands import ProductOperands, densest
 from tbe_ops.backends.cpu.codegen.product_streamed import StreamedProduct
+from tbe_ops.backends.cpu.codegen.product_tiled import TiledProduct
 from tbe_ops.emulator.apache_tvm import tirx
 from tbe_ops.emulator.tbe.graph import same_shape
 
-_FEW_ROWS = 10  # up to here, packing `right` costs more than it saves
+_FEW_ROWS = 10  # up to here, copying `right` for the tiles costs more than it saves
 
 
 class ProductSchedule:
@@ -53,14 +53,14 @@ class ProductSchedule:
 
     def plan(self, frame: Frame) -> Plan:
         operands = ProductOperands(self._graph, frame)
-        plans = StreamedProduct(operands).plan(), PackedProduct(packable(self._graph, frame)).plan()
+        plans = StreamedProduct(operands).plan(), TiledProduct(densest(self._graph, frame)).plan()
         fields = zip(*(vars(plan).values() for plan in plans), strict=True)
         return Plan(*(choose(operands.rows <= _FEW_ROWS, *pair) for pair in fields))
 
     def run(self, frame: TaskFrame) -> None:
         operands = ProductOperands(self._graph, frame)
         for few in frame.b.branches(operands.rows <= _FEW_ROWS):
-            path = StreamedProduct(operands) if few else PackedProduct(packable(self._graph, frame))
+            path = StreamedProduct(operands) if few else TiledProduct(densest(self._graph, frame))
             path.run(frame)
 
 

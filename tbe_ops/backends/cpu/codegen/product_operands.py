@@ -16,7 +16,7 @@ from tbe_ops.backends.cpu.codegen.builder import (
     minimum,
     mod,
 )
-from tbe_ops.backends.cpu.codegen.evaluator import Evaluator
+from tbe_ops.backends.cpu.codegen.evaluator import Evaluator, Prefetcher
 from tbe_ops.backends.cpu.codegen.frame import Frame, TaskFrame
 from tbe_ops.backends.cpu.codegen.graph import Graph, is_float, key
 from tbe_ops.backends.cpu.codegen.index import Index
@@ -51,6 +51,9 @@ class ProductOperands:
     def left(self, frame: TaskFrame, row: Expr, k: Expr, count: Expr) -> Expr:
         return self._vector(Evaluator(frame, count), self._left, (self._m, row), (self._k, k))
 
+    def prefetch_left(self, frame: TaskFrame, row: Expr, k: Expr) -> None:
+        self._vector(Prefetcher(frame), self._left, (self._m, row), (self._k, k))
+
     def right_along_columns(self, frame: TaskFrame, k: Expr, column: Expr, count: Expr) -> Expr:
         return self._vector(Evaluator(frame, count), self._right, (self._k, k), (self._n, column))
 
@@ -71,6 +74,9 @@ class ProductOperands:
 
     def multiply_add(self, left: Expr, right: Expr, total: Expr) -> Expr:
         return vector.fma(left, right, total)
+
+    def prefetch_result(self, frame: TaskFrame, row: Expr, column: Expr) -> None:
+        self.b.prefetch(frame.buffer(self._output), frame.offset(self._output, [row, column]))
 
     def write(self, frame: TaskFrame, row: Expr, column: Expr, sums: Expr, count: Expr) -> None:
         """Take finished sums through the rest of the graph."""
@@ -102,6 +108,9 @@ class PairedOperands(ProductOperands):
     def left(self, frame: TaskFrame, row: Expr, k: Expr, count: Expr) -> Expr:
         return self._neighbours(partial(super().left, frame, row), k)
 
+    def prefetch_left(self, frame: TaskFrame, row: Expr, k: Expr) -> None:
+        super().prefetch_left(frame, row, 2 * k)
+
     def right_along_columns(self, frame: TaskFrame, k: Expr, column: Expr, count: Expr) -> Expr:
         second = super().right_along_columns(
             frame, 2 * k + 1, column, self.b.let(choose(2 * k + 1 < self._elements, count, 0))
@@ -124,7 +133,7 @@ class PairedOperands(ProductOperands):
         return vector.pair(*(vector.shuffle(halves, range(first, 2 * LANES, 2)) for first in (0, 1)))
 
 
-def packable(graph: Graph, frame: Frame) -> ProductOperands:
+def densest(graph: Graph, frame: Frame) -> ProductOperands:
     """The operands in the densest form that this CPU multiplies."""
     term = graph.reductions[0].op.body[0].source[0]
     are_narrow = all(

@@ -14,8 +14,9 @@ from tbe_ops.backends.cpu.codegen.builder import (
     Expr,
     address,
     ceil_div,
-    clamp,
+    choose,
     div,
+    int64,
     maximum,
     minimum,
     mod,
@@ -24,13 +25,15 @@ from tbe_ops.backends.cpu.codegen.builder import (
 from tbe_ops.backends.cpu.codegen.frame import TaskFrame, element_bytes
 from tbe_ops.backends.cpu.codegen.graph import element_type
 from tbe_ops.backends.cpu.codegen.product_operands import ProductOperands
+from tbe_ops.emulator.apache_tvm import tirx
 
 DEPTH = 256  # of a block; a tile's rows of `left` then stay in L1 while its columns pass through
 UNROLL = 4  # steps in one turn of a tile's loop, whose own instructions count when another thread shares the core
 _TURNS = DEPTH // UNROLL
 _LINE_BYTES = 64
+_CACHED_ELEMENTS = 2**19  # a matrix up to this size is likely to be in a cache
 _ROWS_WORTH_WIDENING = 8  # of tiles; each would widen 16-bit floats anew, which on many CPUs takes a multiplier
-_PIECES_AHEAD = 8  # of a copy, for the first block and for what has dropped out of L2
+_ROWS_AHEAD = 8
 
 
 class Panel(ABC):
@@ -42,9 +45,11 @@ class Panel(ABC):
         self.first, self.columns, self._width = first, columns, width
         b, tiles = of.b, of.b.let(ceil_div(columns, width))
         self._strips = b.let(tiles * (width // LANES))
+        self._bottom = b.let(ceil_div(of.depth, DEPTH) * DEPTH)
         self._is_row_major = of.runs_along_columns and not of.is_blocked
         self._pieces = DEPTH if self._is_row_major else b.let(self._strips * (DEPTH // LANES))  # of a block
-        self._pieces_per_tile = b.let(ceil_div(self._pieces, maximum(rows * tiles, 1)))
+        would_not_pay = tirx.any(int64(of.depth * of.columns) <= _CACHED_ELEMENTS, int64(of.depth) < DEPTH // 4)
+        self._pieces_per_tile = b.let(choose(would_not_pay, 0, ceil_div(self._pieces, maximum(rows * tiles, 1))))
         self._next_piece = b.variables(1, "int64")
         self._wanted = b.variables(_TURNS, "int64")  # for each turn, an offset in the matrix to prefetch
         with b.loop(0, _TURNS) as turn:
@@ -92,14 +97,18 @@ class Panel(ABC):
         b, of = self._b, self._of
         vectors_per_line = max(_LINE_BYTES // (LANES * element_bytes(of.matrix)), 1)
         locate = partial(of.locate_right, self._frame, found=found)
-        if self._is_row_major:
-            with b.when(piece < of.depth), b.loop(0, self.columns, vectors_per_line * LANES) as column:
-                locate(piece, self.first + column)
-            return
-        k, column = self._square(piece)
-        with b.when(k < of.depth), b.loop(0, LANES, vectors_per_line if of.is_blocked else 1) as line:
-            down, across = (line, 0) if of.runs_along_columns else (0, line)
-            locate(k + down, self.first + column + across)
+        k, column = (piece, 0) if self._is_row_major else self._square(piece)
+        # After the last block comes the first of the next panel, which this thread is likely to take.
+        is_past = k >= self._bottom
+        k, first = b.let(k - choose(is_past, self._bottom, 0)), b.let(self.first + choose(is_past, self.columns, 0))
+        with b.when(k < of.depth):
+            if self._is_row_major:
+                with b.loop(0, self.columns, vectors_per_line * LANES) as column:
+                    locate(k, first + column)
+            else:
+                with b.loop(0, LANES, vectors_per_line if of.is_blocked else 1) as line:
+                    down, across = (line, 0) if of.runs_along_columns else (0, line)
+                    locate(k + down, first + column + across)
 
     def _square(self, piece: Expr) -> tuple[Expr, Expr]:
         """Its first row and column. Squares go down a block's strips, as memory does."""
@@ -128,9 +137,14 @@ class _CopiedPanel(Panel):
 
     def start_block(self, top: Expr) -> None:
         super().start_block(top)
-        with self._b.loop(self._first_piece(top), self._first_piece(top + DEPTH)) as piece:
-            self._locate(piece + _PIECES_AHEAD, self._prefetch)
-            (self._copy_row if self._is_row_major else self._copy_square)(piece)
+        b, depth = self._b, self._b.let(minimum(DEPTH, self._of.depth - top))
+        # Columns that pad a tile are zeroed, because stale bits could be denormals, which are slow.
+        with b.loop(ceil_div(self.columns, LANES), self._strips) as strip, b.loop(0, depth) as k:
+            self._store(k, strip * LANES, splat(0.0))
+        if self._is_row_major:
+            self._copy_rows(top, depth)
+        else:
+            (self._copy_strips if self._of.runs_along_columns else self._copy_transposed)(top, depth)
 
     def steps(self, top: Expr, k: Expr, count: int, column: Expr) -> Iterator[list[Expr]]:
         b = self._b
@@ -138,34 +152,33 @@ class _CopiedPanel(Panel):
         for step in range(count):
             yield [b.load(tile, step * self._width + lane) for lane in range(0, self._width, LANES)]
 
-    def _copy_row(self, k: Expr) -> None:
+    # A copy prefetches too, for a thread's first block and for what has dropped out of L2.
+    def _copy_rows(self, top: Expr, depth: Expr) -> None:
         b, of, frame = self._b, self._of, self._frame
-        with b.when(k < of.depth):
+        with b.loop(0, depth) as k:
             for column, count in b.vectors(0, self.columns):
-                value = of.right_along_columns(frame, k, self.first + column, count)
-                b.store(frame.local, self._offset(k, column), value)
-            # Columns that pad a tile are zeroed, because stale bits could be denormals, which are slow.
-            with b.loop(ceil_div(self.columns, LANES), self._strips) as strip:
-                b.store(frame.local, self._offset(k, strip * LANES), splat(0.0))
+                of.prefetch_right(frame, top + k + _ROWS_AHEAD, self.first + column)
+                self._store(k, column, of.right_along_columns(frame, top + k, self.first + column, count))
 
-    def _copy_square(self, piece: Expr) -> None:
+    def _copy_strips(self, top: Expr, depth: Expr) -> None:
+        for column, count in self._b.vectors(0, self.columns):
+            with self._b.loop(0, depth) as k:
+                self._store(k, column, self._of.right_along_columns(self._frame, top + k, self.first + column, count))
+
+    def _copy_transposed(self, top: Expr, depth: Expr) -> None:
         b, of, frame = self._b, self._of, self._frame
-        k, column = self._square(piece)
-        at, column = b.let(self._offset(k, column)), b.let(self.first + column)
-        height = b.let(clamp(of.depth - k, 0, LANES))
-        if of.runs_along_columns:
-            last = b.let(minimum(column, div(of.columns - 1, LANES) * LANES))  # the last strip fills up a tile
-            with b.loop(0, height) as row:
-                b.store(frame.local, at + row * self._width, of.right_along_columns(frame, k + row, last, LANES))
-            return
-        for start, count in b.vectors(k, k + height):
-            square = [of.right_along_depth(frame, start, column + lane, count) for lane in range(LANES)]
-            for row, value in enumerate(vector.transpose(b, square)):
-                b.store(frame.local, at + row * self._width, value)
+        with b.loop(0, self.columns, LANES) as column:
+            for k, count in b.vectors(0, depth):
+                square = []
+                for lane in range(LANES):
+                    of.prefetch_right(frame, top + k, self.first + column + lane + LANES)
+                    square.append(of.right_along_depth(frame, top + k, self.first + column + lane, count))
+                for row, value in enumerate(vector.transpose(b, square)):
+                    self._store(k + row, column, value)
 
-    def _offset(self, k: Expr, column: Expr) -> Expr:
+    def _store(self, k: Expr, column: Expr, value: Expr) -> None:
         lane = mod(column, self._width)
-        return (column - lane) * DEPTH + mod(k, DEPTH) * self._width + lane
+        self._b.store(self._frame.local, (column - lane) * DEPTH + k * self._width + lane, value)
 
 
 def panels(
