@@ -58,7 +58,7 @@ def test_atc_gets_the_fused_model_and_names_stay_text(convert, cann, model, suff
         "--log=info",
     ]
     compiled = onnx.load_from_string(model.with_suffix(".om").read_bytes())
-    assert [node.op_type for node in compiled.graph.node] == ["FusedLayerNorm"]
+    assert [node.op_type for node in compiled.graph.node] == ["FusedRowNorm"]
     assert sorted(snapshot(model.parent)) == ["my model.om", "my model.onnx"]
 
 
@@ -91,13 +91,12 @@ def test_a_failure_is_explained_and_keeps_the_old_output(convert, cann, model, e
 
 def test_atc_is_not_started_unless_the_package_serves_the_chip(cli, convert, cann):
     status, _, err = convert(soc="310P3")
-    assert (
-        status == 1 and "no FusedLayerNorm for Ascend310P3" in err and "earlier tbe-ops" in err and "Errno" not in err
-    )
+    assert status == 1 and "no FusedLayerNorm or FusedRowNorm for Ascend310P3" in err
+    assert "earlier tbe-ops" in err and "Errno" not in err
     ops_info = next(cann.vendors.rglob("*-ops-info.json"))
     listed = ops_info.read_text()
     ops_info.write_text("{}")
-    assert "has no FusedLayerNorm for Ascend910B2" in convert()[2]
+    assert "has no FusedLayerNorm or FusedRowNorm for Ascend910B2" in convert()[2]
     ops_info.write_text(listed)
     cli("install", "--uninstall")
     assert "not installed" in convert()[2] and not cann.calls("atc")

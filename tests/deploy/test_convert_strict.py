@@ -51,7 +51,7 @@ def test_minilm_in_float16_is_installed_for_and_converted(cli, monkeypatch, tmp_
         assert status == 0, err
         result = compiled(tmp_path / "minilm.om")
         assert result["soc"] == soc
-        assert Counter(result["nodes"]) == {"FusedAddLayerNorm": 12, "FusedLayerNorm": 1, "FusedGeluMatMul": 6}
+        assert Counter(result["nodes"]) == {"FusedAddRowNorm": 12, "FusedRowNorm": 1, "FusedGeluMatMul": 6}
 
 
 @pytest.mark.parametrize("folder", ["plain", "my models", "a.omni"])
@@ -132,8 +132,9 @@ def test_a_node_that_atc_must_round_is_named_and_needs_a_mode_that_allows_it(cli
 
 def test_a_fused_model_that_atc_cannot_open_is_named(cli, cann):
     save_chain("m.onnx", "FusedRmsNorm", "FusedLayerNorm", shape=("batch", "width"))
-    assert cli("convert", "m.onnx", "-o", "m.om", "--soc", "310P3", "--input-shape", "v0:2,32")[0] == 0
-    status, _, err = cli("convert", shutil.copy("m.onnx", "my model.onnx"), "-o", "m.om", "--soc", "310P3")
+    options = "-o", "m.om", "--soc", "310P3", "--input-shape", "v0:2,32"
+    assert cli("convert", "m.onnx", *options)[0] == 0
+    status, _, err = cli("convert", shutil.copy("m.onnx", "my model.onnx"), *options)
     assert status == 2 and "my model.onnx; move or rename it" in err
 
 
