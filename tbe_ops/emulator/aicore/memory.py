@@ -9,6 +9,7 @@ from tbe_ops.emulator.tbe.tik.trap import Location, Trap
 
 POISON = 0xFF  # NaN in every floating-point type
 _NOBODY, _SEVERAL = -1, -2
+_READ, _WRITTEN = 1, 2
 
 
 def select(array: np.ndarray, address: int, pattern: Pattern) -> np.ndarray:
@@ -68,6 +69,7 @@ class GlobalMemory(ShadowedMemory):
         # The core that wrote, that read and that atomically added to each byte since the last barrier
         self._writers, self._readers, self._adders = np.full((3, self.data.size if writable else 0), _NOBODY, np.int32)
         self._has_adders = False
+        self._subblock_uses: np.ndarray | None = None  # for each byte, a bit for each Vector core's read and write
         self._undefined_writes: list[_Write] = []
 
     def synchronise(self) -> None:
@@ -103,6 +105,21 @@ class GlobalMemory(ShadowedMemory):
             writers[...] = core
         if not self.buffer.is_workspace and not select(self.defined, address, pattern).all():
             self._undefined_writes.append(_Write(address, pattern, location, core))
+
+    def note_subblock(self, subblock: int | None, address: int, pattern: Pattern, *, writes: bool) -> None:
+        """Nothing orders a block's two Vector cores, except that each takes turns with the Cube core, which is None."""
+        if not self.writable:
+            return
+        if self._subblock_uses is None:
+            self._subblock_uses = np.zeros(self.data.size, np.uint8)
+        uses = select(self._subblock_uses, address, pattern)
+        if subblock is None:  # it has waited for their writes and, if it writes, for their reads
+            uses &= 0 if writes else _READ | _READ << 2
+            return
+        if (uses & (_WRITTEN | _READ * writes) << 2 * (1 - subblock)).any():
+            action = "writes" if writes else "reads"
+            raise Trap("race", f"this {action} bytes of {self.buffer.name} that the block's other Vector core also uses")
+        uses |= (_WRITTEN if writes else _READ) << 2 * subblock
 
     def check_complete(self, end_of_kernel: Location) -> None:
         """Judged at the end, because a core may write a whole block and then correct its tail."""

@@ -24,11 +24,16 @@ class _AiCore(CoreState):
         self.tensors = tensors
         self.on_chip = {scope: ShadowedMemory(size) for scope, size in program.usage.items()}
         self.on_chip[CMPMASK.scope], self.bases[CMPMASK] = ShadowedMemory(BLOCK), 0
+        self.subblocks = [self.on_chip]  # the memories that each Vector core sees
+        if program.has_subblocks:
+            own = {scope: ShadowedMemory(self.on_chip[scope].data.size) for scope in ("UB", CMPMASK.scope)}
+            self.subblocks.append(self.on_chip | own)
         self.atomic_dtype: str | None = None
         self.instructions: Iterator[Instruction] = issue(program, self, scalars)
 
     def allocate(self, buffer: Buffer, address: int) -> int:
-        self.on_chip[buffer.scope].defined[address : address + round_up(buffer.size, BLOCK)] = False
+        for memories in self.subblocks:
+            memories[buffer.scope].defined[address : address + round_up(buffer.size, BLOCK)] = False
         return super().allocate(buffer, address)
 
     def load(self, buffer: Buffer, address: int, dtype: str) -> Any:
@@ -52,6 +57,7 @@ class _AiCore(CoreState):
     def _execute(self, instruction: Instruction) -> None:
         form, addresses, value = instruction
         call, places = form.call, []
+        self.on_chip = self.subblocks[form.subblock]
         if call.name == "set_atomic_add":
             self.atomic_dtype = call.options["dtype"]
             return
@@ -72,6 +78,9 @@ class _AiCore(CoreState):
             checks.check_bounds(call, operand, offset, pattern, size)
             if operand.reads and isinstance(memory, GlobalMemory):
                 memory.note_read(self.index, address, pattern)
+            if len(self.subblocks) > 1 and isinstance(memory, GlobalMemory):
+                subblock = None if call.is_cube_side else form.subblock
+                memory.note_subblock(subblock, address, pattern, writes=operand.writes)
             places.append(LiveOperand(memory, address, pattern, DTYPES[operand.dtype], buffer.name))
         checks.check_overlap(form, addresses)
         target = places[0]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tbe_ops.emulator.tbe.tik import arithmetic
 from tbe_ops.emulator.tbe.tik.program import (
+    SUBBLOCKS,
     Allocate,
     Assign,
     Branch,
@@ -71,11 +72,11 @@ class CoreState:
 class _ResolvedCalls(dict[tuple[int, ...], ResolvedCall]):
     """Checks and measures each combination of a call's fields once."""
 
-    def __init__(self, call: Call) -> None:
-        self.call = call
+    def __init__(self, call: Call, subblock: int = 0) -> None:
+        self.call, self.subblock = call, subblock
 
     def __missing__(self, values: tuple[int, ...]) -> ResolvedCall:
-        form = self[values] = self.call.resolve(dict(zip(self.call.fields, values, strict=True)))
+        form = self[values] = self.call.resolve(dict(zip(self.call.fields, values, strict=True)), self.subblock)
         return form
 
 
@@ -86,6 +87,7 @@ class _Translation:
         self.names: dict[str, Any] = {**arithmetic.NAMES, "new": tuple.__new__, "Instruction": Instruction}
         self.lines: list[str] = []
         self.locations: list[Location] = []
+        self._subblock: str | None = None  # the variable of the sub-block loop that is being translated
         self._emit(0, "def run(core, scalars):", program.location)
         self._emit(1, "yield from ()", program.location)
         for argument in program.arguments:
@@ -133,7 +135,9 @@ class _Translation:
             threaded = (*threaded, loop)
         else:
             self._emit(depth, f"for {name} in {values}:", loop.location)
+        outer, self._subblock = self._subblock, name if loop.over_subblocks else self._subblock
         self._body(loop.body, depth + 1, threaded)
+        self._subblock = outer
 
     def _call(self, call: Call, depth: int) -> None:
         addresses = [
@@ -142,7 +146,11 @@ class _Translation:
             else f"base_{id(operand.buffer)} + {operand.offset}"
             for operand in call.operands
         ]
-        form = f"{self._constant(_ResolvedCalls(call))}[({''.join(f'{code}, ' for code in call.fields.values())})]"
+        if self._subblock:
+            forms = f"{self._constant([_ResolvedCalls(call, index) for index in range(SUBBLOCKS)])}[{self._subblock}]"
+        else:
+            forms = self._constant(_ResolvedCalls(call))
+        form = f"{forms}[({''.join(f'{code}, ' for code in call.fields.values())})]"
         operands = "".join(f"{address}, " for address in addresses)
         self._emit(depth, f"yield new(Instruction, ({form}, ({operands}), {call.value}))", call.location)
         if call.result:

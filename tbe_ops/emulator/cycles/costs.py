@@ -13,11 +13,10 @@ from tbe_ops.emulator.tbe.tik import footprints
 from tbe_ops.emulator.tbe.tik.program import Pattern
 
 FRACTAL = 16
-CUBE_MEMORIES = frozenset(("L1", "L0A", "L0B", "L0C"))
 
 
 class Cost(NamedTuple):
-    pipe: str  # on split cores with its side, as in "cube MTE2"
+    pipe: str  # on split cores with its side, as in "cube MTE2", "vector V" and "vector 2 V"
     cycles: float  # 0 for a copy to or from GM, whose time depends on where its packets are
     route: str | None = None  # for a copy, as in "GM>UB"
     size: int = 0  # bytes copied
@@ -27,15 +26,11 @@ class Cost(NamedTuple):
     holds_issue: bool = False  # the Scalar unit, which issues everything, waits for it
 
 
-def is_cube_side(form: ResolvedCall) -> bool:
-    return any(operand.buffer.scope in CUBE_MEMORIES for operand in form.call.operands)
-
-
 def cost(form: ResolvedCall, chip: Chip) -> Cost:
     call, fields = form.call, form.fields
     pipe: str = call.pipe
     if chip.cube_vector_split:
-        pipe = f"{'cube' if is_cube_side(form) else 'vector'} {pipe}"
+        pipe = f"cube {pipe}" if call.is_cube_side else f"vector {'2 ' * form.subblock}{pipe}"
     if call.pipe == "S":
         return Cost(pipe, 1, holds_issue=True)
     if call.pipe == "M":

@@ -14,11 +14,11 @@ from tbe_ops.emulator.aicore.stream import Instruction, ResolvedCall
 from tbe_ops.emulator.aicore.trace import Trace
 from tbe_ops.emulator.cycles import constants
 from tbe_ops.emulator.cycles.constants import PACKET_BYTES
-from tbe_ops.emulator.cycles.costs import CUBE_MEMORIES, Cost, cost, packets
+from tbe_ops.emulator.cycles.costs import Cost, cost, packets
 from tbe_ops.emulator.cycles.hazards import Hazards, Use
 from tbe_ops.emulator.cycles.memory import Cache, Channel
 from tbe_ops.emulator.emulation import current
-from tbe_ops.emulator.tbe.tik.program import Buffer, TikProgram
+from tbe_ops.emulator.tbe.tik.program import CUBE_MEMORIES, Buffer, TikProgram
 
 
 class Event(NamedTuple):
@@ -189,7 +189,7 @@ class _Core:
         for operand, address, pattern in zip(form.call.operands, addresses, form.patterns, strict=True):
             buffer = operand.buffer
             if buffer.scope != "GM" or buffer in self._read_back:
-                memory = buffer if buffer.scope == "GM" else buffer.scope
+                memory = buffer if buffer.scope == "GM" else (buffer.scope, form.subblock)
                 uses.append(self._hazards.use(memory, address + pattern.start, address + pattern.end, operand.writes))
         return uses
 

@@ -9,7 +9,7 @@ from tbe_ops.emulator.tbe.tik import expression, footprints, tensor
 from tbe_ops.emulator.tbe.tik.arithmetic import DTYPES, INTEGERS, RANGES
 from tbe_ops.emulator.tbe.tik.calls import U16, Instructions
 from tbe_ops.emulator.tbe.tik.expression import Expr, Integer, code_of, integer_code, truth
-from tbe_ops.emulator.tbe.tik.program import Allocate, Arm, Branch, Buffer, Loop
+from tbe_ops.emulator.tbe.tik.program import SUBBLOCKS, Allocate, Arm, Branch, Buffer, Loop
 from tbe_ops.emulator.tbe.tik.recorder import CoreAxis, here, not_emulated, only_defaults, require
 from tbe_ops.emulator.tbe.tik_support import CORES_WITHOUT_EMULATED_CUBE, ROUNDING_LETTERS, short_dtype
 
@@ -18,6 +18,7 @@ PIPE_MTE2 = 5
 
 
 class ControlCalls(Instructions):
+    _has_cube: bool
     _open_branch: Branch | None = None  # the last if_scope, while an elif_scope or else_scope may follow it
 
     def Tensor(
@@ -121,13 +122,13 @@ class ControlCalls(Instructions):
         sub_dtype: str = "int32",
         enable_subblk: bool = False,
     ) -> Iterator[Expr]:
-        only_defaults(
-            "for_range",
-            thread_type=thread_type != "whole",
-            for_type=for_type != "serial",
-            subblocks=subblock_num or enable_subblk,
-        )
+        only_defaults("for_range", thread_type=thread_type != "whole", for_type=for_type != "serial")
         recorder = self._recorder
+        if subblock_num or enable_subblk:
+            only_defaults("a sub-block loop", thread_num=thread_num != 1, sub_dtype=sub_dtype != "int32")
+            require(enable_subblk, "CANN ignores subblock_num without enable_subblk=True")
+            yield from self._over_subblocks(begint, endt, block_num, subblock_num)
+            return
         require(dtype in INTEGERS, f"a loop variable cannot be {dtype!r}")
         require(isinstance(thread_num, int) and 0 <= thread_num <= MAX_THREADS, f"thread_num is 0 to {MAX_THREADS}")
         for bound in begint, endt:
@@ -147,8 +148,26 @@ class ControlCalls(Instructions):
             yield Expr(loop.variable, dtype, frozenset({recorder.scope}))
         recorder.in_multi_core_loop = was_inside
 
+    def _over_subblocks(self, *numbers: Integer) -> Iterator[Expr]:
+        """CANN's Python checks little of this, and leaves the rest to the compiler."""
+        recorder = self._recorder
+        is_mixed = recorder.chip.cube_vector_split and self._has_cube
+        require(is_mixed, "sub-blocks need a chip with separate Vector cores, and the core type AiCore", "unsupported")
+        require(not recorder.subblock_scope, "sub-block loops cannot nest")
+        require(
+            all(isinstance(number, int) for number in numbers) and numbers == (0, SUBBLOCKS, 1, SUBBLOCKS),
+            f"a sub-block loop goes from 0 to {SUBBLOCKS}, with subblock_num={SUBBLOCKS} and no block_num",
+        )
+        loop = Loop(recorder.new_variable(), "0", str(SUBBLOCKS), here(), over_subblocks=True)
+        recorder.emit(loop)
+        with recorder.inside(loop.body):
+            recorder.subblock_scope, recorder.has_subblocks = recorder.scope, True
+            yield Expr(loop.variable, "int32", frozenset({recorder.scope}))
+            recorder.subblock_scope = None
+
     def _check_multi_core(self, begin: Integer, end: Integer, block_num: Integer, thread_num: int) -> None:
         require(not self._recorder.in_multi_core_loop, "multi-core loops cannot nest")
+        require(not self._recorder.subblock_scope, "a multi-core loop cannot lie in a sub-block loop")
         require(isinstance(begin, int) and begin == 0, "a multi-core loop starts at 0")
         require(thread_num <= 1, "a multi-core loop cannot have a thread_num above 1")
         if isinstance(block_num, int):

@@ -111,7 +111,7 @@ class Scalar(Variable):
         self._assign(code_of(self._recorder, value, self.dtype))
 
     def _assign(self, code: Code) -> None:
-        self._recorder.check_visible(self._scopes)
+        self._recorder.check_assignable(self._scopes)
         self._recorder.emit(Assign(self._code, code, here()))
 
 

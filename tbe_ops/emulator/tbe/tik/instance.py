@@ -14,6 +14,7 @@ from tbe_ops.emulator.tbe.tik.recorder import Recorder, here, not_emulated, only
 from tbe_ops.emulator.tbe.tik.reductions import ReductionCalls
 from tbe_ops.emulator.tbe.tik.selection import SelectionCalls
 from tbe_ops.emulator.tbe.tik.tensor import Tensor
+from tbe_ops.emulator.tbe.tik.trap import Trap
 
 MAX_ARGUMENTS = 192
 # These steer only the native compiler's passes and dumps.
@@ -76,6 +77,9 @@ class Tik(MoveCalls, CubeCalls, ReductionCalls, SelectionCalls):
         require(all(isinstance(result, Buffer) for result in results), "BuildCCE's outputs must be tensors")
         buffers, usage = lay_out(recorder.scope.body, recorder.chip)
         require(self._has_cube or {buffer.scope for buffer in buffers} <= {"UB"}, "a Vector core has no memory but UB")
+        if recorder.has_subblocks and (call := recorder.lone_vector_call):
+            cause = f"this kernel has sub-blocks, so {call.name} belongs in one: nothing says which Vector core runs it"
+            raise Trap("unsupported", cause, call.location)
         program = TikProgram(
             name=kernel_name,
             chip=recorder.chip,
@@ -88,6 +92,7 @@ class Tik(MoveCalls, CubeCalls, ReductionCalls, SelectionCalls):
             usage=usage,
             compile_info=context.get_compile_info() if context else {},  # an operator may still add to it
             location=here(),
+            has_subblocks=recorder.has_subblocks,
         )
         self._check_arguments(program.arguments)
         recorder.built = True

@@ -3,12 +3,15 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from tbe_ops.core.chips import Chip
 from tbe_ops.emulator.tbe.tik.trap import Location, Trap
 
 BLOCK = 32
+SUBBLOCKS = 2  # the Vector cores beside each Cube core of a split chip
+CUBE_MEMORIES = frozenset(("L1", "L0A", "L0B", "L0C"))
 Pipe = Literal["S", "V", "M", "MTE1", "MTE2", "MTE3", "FIX"]
 Code = str  # a Python expression over the kernel's variables and the functions of `arithmetic.py`
 Fields = Mapping[str, int]
@@ -84,15 +87,20 @@ class Call:
     value: Code = "None"  # the scalar operand
     result: str | None = None  # the variable that a scalar load sets
 
+    @cached_property
+    def is_cube_side(self) -> bool:
+        """Whether a split chip runs it on the Cube core."""
+        return any(operand.buffer.scope in CUBE_MEMORIES for operand in self.operands)
+
     def check_fields(self, fields: Fields) -> None:
         for name, value in fields.items():
             low, high = self.limits[name]
             if not low <= value <= high:
                 raise Trap("field", f"{self.name}'s {name} must be from {low} to {high}, got {value}", self.location)
 
-    def resolve(self, fields: Fields) -> "ResolvedCall":
+    def resolve(self, fields: Fields, subblock: int = 0) -> "ResolvedCall":
         self.check_fields(fields)
-        return ResolvedCall(self, fields, self.footprint(self, fields))
+        return ResolvedCall(self, fields, self.footprint(self, fields), subblock)
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +110,7 @@ class ResolvedCall:
     call: Call
     fields: Fields
     patterns: tuple[Pattern, ...]  # one for each of `call.operands`
+    subblock: int = 0  # which of the block's Vector cores runs it
 
 
 @dataclass(frozen=True)
@@ -126,6 +135,7 @@ class Loop:
     location: Location
     threads: int = 1
     multi_core: bool = False
+    over_subblocks: bool = False  # each round runs on a Vector core of its own
     body: list["Statement"] = field(default_factory=list)
     copy_strides: dict[str, int] = field(default_factory=dict)  # by scope, from one thread's tensors to the next's
 
@@ -166,6 +176,7 @@ class TikProgram:
     usage: Mapping[str, int]  # the most that each on-chip memory holds, every thread's copy counted
     compile_info: Mapping[str, Any]
     location: Location  # of BuildCCE
+    has_subblocks: bool = False
 
     @property
     def arguments(self) -> tuple[Buffer | ScalarArgument, ...]:

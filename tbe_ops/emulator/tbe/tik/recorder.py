@@ -76,6 +76,9 @@ class Recorder:
         self.used_gm_buffers: set[Buffer] = set()
         self.input_scalars: list[str] = []
         self.in_multi_core_loop = False
+        self.subblock_scope: Scope | None = None  # the body of the sub-block loop that is open
+        self.has_subblocks = False
+        self.lone_vector_call: Call | None = None  # the first call that needs a Vector core outside such a loop
         self.atomic_dtype: str | None = None  # of the last set_atomic_add in the source, which is what CANN checks
         self.built = False
         self._numbers = itertools.count()
@@ -95,7 +98,25 @@ class Recorder:
         if scope.is_closed or (scope.awaits_nd_to_nz and not is_nd_to_nz):
             raise not_emulated("scope_attr over anything but one data_move_multi_nd2nz")
         scope.is_closed = is_nd_to_nz
+        if isinstance(statement, Call):
+            self._check_core(statement)
         scope.body.append(statement)
+
+    def _check_core(self, call: Call) -> None:
+        is_shared_state = call.name in ("set_atomic_add", "block_barrier")
+        if self.subblock_scope:
+            require(not call.is_cube_side, f"{call.name} needs the Cube core, but a sub-block is a Vector core")
+            if is_shared_state:
+                raise not_emulated(f"{call.name} in a sub-block")
+        elif is_shared_state or not (call.is_cube_side or call.result and call.operands[0].buffer.scope == "GM"):
+            self.lone_vector_call = self.lone_vector_call or call
+
+    def check_assignable(self, scopes: Iterable[Scope]) -> None:
+        """Each core has its own registers."""
+        self.check_visible(scopes)
+        if self.subblock_scope:
+            own = self.scopes[self.scopes.index(self.subblock_scope) :]
+            require(all(scope in own for scope in scopes), "a sub-block cannot set a Scalar that is declared outside it")
 
     @contextmanager
     def inside(self, body: list[Statement], *, dead: bool = False) -> Iterator[None]:
