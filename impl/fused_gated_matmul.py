@@ -6,9 +6,10 @@ from tbe import tvm
 
 from .common.checks import TensorInfo
 from .common.entry import compute, entry, support_check
-from .common.errors import UnsupportedError
 from .declarations.products import GATED_MATMUL
+from .products.build import build, problem_of
 from .products.compute import gated, product
+from .products.tiling import Problem
 
 
 @compute(GATED_MATMUL)
@@ -39,11 +40,21 @@ def fused_gated_matmul(
     out_dtype: str,
     kernel_name: str,
 ) -> None:
-    _refuse()
+    """Build the kernel. gate and up are [..., K], and their leading sizes may be unknown. w is as for GELU+MatMul."""
+    build(_problem(gate, up, w, bias, y, activation, transpose_w, out_dtype), kernel_name)
 
 
-def _refuse(*arguments: object) -> None:
-    raise UnsupportedError("FusedGatedMatMul has no kernel for a chip; use FusedGatedActivation and a MatMul")
+def _problem(
+    gate: TensorInfo,
+    up: TensorInfo,
+    w: TensorInfo,
+    bias: TensorInfo | None,
+    y: TensorInfo,
+    activation: str,
+    transpose_w: bool,
+    out_dtype: str,
+) -> Problem:
+    return problem_of([gate, up], w, bias, y, activation, transpose_w)
 
 
-check_supported = support_check(GATED_MATMUL, _refuse)
+check_supported = support_check(GATED_MATMUL, _problem)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from ..common.declaration import FLOATS, SAME, Attribute, Declaration, Input, Output
 from ..common.forms import sizes
 
@@ -60,10 +58,6 @@ GATED_MATMUL = _product(
     "gate",
     "up",
     activation=_ACTIVATION,
-)
-# No chip has its kernel.
-GATED_MATMUL = replace(
-    GATED_MATMUL, lacking_families=["Ascend310B", "Ascend310P", "Ascend910", "Ascend910B", "Ascend910_93"]
 )
 
 GATED_ACTIVATION = Declaration(

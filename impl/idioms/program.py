@@ -98,13 +98,16 @@ class Program:
     def zeroed_buffer(self, name: str, dtype: str, length: int) -> Tensor:
         """For a buffer of which instructions read more than was loaded. Stale bits could raise the overflow flag."""
         buffer = self.buffer(name, dtype, length)
-        lanes = 8 * per_block(dtype)
+        self.clear(buffer, length)
+        return buffer
+
+    def clear(self, buffer: Tensor, length: int) -> None:
+        lanes = 8 * per_block(buffer.dtype)
         whole = length // lanes
         for first in range(0, whole, MAX_REPEATS):
             self.tik.vector_dup(lanes, buffer[first * lanes], 0, min(MAX_REPEATS, whole - first), 1, 8)
         if length % lanes:
             self.tik.vector_dup(length % lanes, buffer[whole * lanes], 0, 1, 1, 8)
-        return buffer
 
     def let(self, value: Integer) -> Integer:
         """A 64-bit register, so that no offset overflows."""

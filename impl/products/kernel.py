@@ -1,12 +1,14 @@
-"""The schedule of FusedGeluMatMul in TIK.
+"""One Cube product in TIK, whose left factor a stage in front computes: activation(x), or activation(gate) · up.
 
-Each core has a range of rows and, when rows are few, a range of columns. It takes its rows a panel at a time. GELU runs
-once for a panel, which is then multiplied by each tile of columns, a chunk of K at a time.
+Each core has a range of rows and, when rows are few, a range of columns. It takes its rows a panel at a time. The
+stage runs once for a panel, which is then multiplied by each tile of columns, a chunk of K at a time.
 
-    panel in L1 (310P, 910)      x → UB → L1 → L0A       GELU of a chunk overlaps the first tile's earlier chunks
-    panel in a ring (910B, A3)   x → UB → GM → L1 → L0A  GELU of the next panel overlaps all tiles of this one
+    panel in L1 (310P, 910)      x → UB → L1 → L0A       a K that is too long for L1 is taken a segment at a time
+    panel in a ring (910B, A3)   x → UB → GM → L1 → L0A  the ring has two slots a core
 
-The ring has two slots a core. It also serves the unified cores when K is too long for a panel in L1.
+The leading tiles of a panel, as many as L0C holds, follow the stage chunk by chunk. With a ring only the first panel
+needs that: each later one is computed while the one before it is multiplied. With both Vector cores, cores that
+have the same rows may instead compute a share of their first panel each, and meet at a barrier.
 """
 
 from __future__ import annotations
@@ -18,37 +20,63 @@ from tbe.common import platform
 
 from ..idioms.program import Integer, Program, Tensor, ceil_div, round_up
 from ..idioms.rows import copy_bursts
-from .stages import Activation, Cube, Epilogue, Place, Span, Weight
-from .tiling import CHUNK_DEPTH, SIDE, Problem, Tiles, accumulator_count, host_tiling, is_split_core
+from .cube_stages import FRACTAL, Cube, Place, Span, Weight, drain
+from .tiling import (
+    CHUNK_DEPTH,
+    MAX_TILE_COLUMNS,
+    SIDE,
+    Problem,
+    Tiles,
+    accumulator_count,
+    host_tiling,
+    segment_count,
+    segment_depth,
+)
+from .vector_stages import Epilogue, Prologue, VectorCores, tile_dtype
+
+# The next panel is computed in so many shares. With fewer, finished tiles wait for the Vector unit; each refills it.
+MOST_SHARES = 4
 
 
 class Memory(NamedTuple):
-    """The kernel's tensors in GM."""
+    """The kernel's tensors in GM. Each core has an equal part of a workspace."""
 
-    x: Tensor
+    inputs: list[Tensor]  # of the stage in front
     w: Tensor
     bias: Tensor | None
     y: Tensor
     ring: list[Tensor]
-    relay: Tensor | None  # takes finished tiles from the Cube core to the Vector core
+    shared: list[Tensor]  # first panels that several cores compute together, if any may
+    relays: list[Tensor]  # take finished tiles from the Cube core to the Vector cores
+    partial: list[Tensor]  # a panel's sums over the segments so far, if there are several
 
 
 def build_kernel(problem: Problem, tiles: Tiles, kernel_name: str) -> None:
     known_shapes = None if -1 in problem.x_shape else [problem.x_shape]
-    program = Program(host_tiling(problem, tiles), known_shapes, has_ub=not is_split_core())
-    panel_rows = platform.get_soc_spec("CORE_NUM") * tiles.panel_rows  # of all cores
-    ring_length, relay_length = panel_rows * round_up(problem.depth, SIDE), panel_rows * tiles.tile_columns
+    tiling = host_tiling(problem, tiles)
+    may_share = any(row[-1] > 1 for row in ([tiling.flowtable(known_shapes)] if known_shapes else tiling.table))
+    program = Program(tiling, known_shapes, has_ub=not problem.is_split)
+
+    def workspaces(name: str, dtype: str, width: int, count: int) -> list[Tensor]:
+        length = platform.get_soc_spec("CORE_NUM") * tiles.panel_rows * width
+        return [program.workspace(f"{name}_{index}", dtype, length) for index in range(count)]
+
+    relay_count = accumulator_count(tiles) if problem.is_split else 0
+    partial_width = ceil_div(problem.columns, tiles.tile_columns) * MAX_TILE_COLUMNS
     memory = Memory(
-        x=program.argument("x", "float16"),
+        inputs=[program.argument(name, "float16") for name in problem.inputs],
         w=program.argument("w", "float16"),
         bias=program.argument("bias", problem.bias_dtype) if problem.bias_dtype else None,
         y=program.argument("y", problem.out_dtype),
-        ring=[program.workspace(f"ring_{slot}", "float16", ring_length) for slot in range(2 if tiles.uses_ring else 0)],
-        relay=program.workspace("relay", "float32", relay_length) if is_split_core() else None,
+        ring=workspaces("ring", "float16", round_up(problem.depth, SIDE), 2 if tiles.uses_ring else 0),
+        shared=workspaces("shared", "float16", round_up(problem.depth, SIDE) // 2, 1 if may_share else 0),
+        relays=workspaces("relay", tile_dtype(problem, tiles), tiles.tile_columns, relay_count),
+        partial=workspaces("partial", "float32", partial_width, 1 if segment_count(problem, tiles) > 1 else 0),
     )
     with program.on_each_core() as core:
         Core(program, problem, tiles, memory, core).run()
-    program.build(kernel_name, [tensor for tensor in memory[:3] if tensor is not None], [memory.y])
+    inputs = [tensor for tensor in (*memory.inputs, memory.w, memory.bias) if tensor is not None]
+    program.build(kernel_name, inputs, [memory.y])
 
 
 class Division:
@@ -58,40 +86,46 @@ class Division:
         self._program, self._whole, self.count = program, whole, program.let(count)
 
     def part(self, index: Integer) -> Span:
-        first, fractals = self._program.share(self._whole.fractals, index, self.count)
-        length = self._program.minimum(fractals * SIDE, self._whole.length - first * SIDE)
-        return Span(self._program.let(self._whole.start + first * SIDE), length)
+        """The longer parts come first."""
+        program, whole = self._program, self._whole
+        first, end = (program.let(ceil_div(whole.fractals * at, self.count) * SIDE) for at in (index, index + 1))
+        return Span(program.let(whole.start + first), program.minimum(end - first, whole.length - first))
 
 
 class Core:
     def __init__(self, program: Program, problem: Problem, tiles: Tiles, memory: Memory, core: Integer) -> None:
-        self._program, self._depth, self._tiles = program, problem.depth, tiles
-        (all_rows,), (_, row_parts, column_parts) = program.sizes, program.choices
+        self._program, self._problem, self._tiles = program, problem, tiles
+        (all_rows,), (_, row_parts, column_parts, self._sharers) = program.sizes, program.choices
         rows = Division(program, Span(0, all_rows), row_parts).part(core // column_parts)
         columns = Division(program, Span(0, problem.columns), column_parts).part(core % column_parts)
         self._panels = Division(program, rows, ceil_div(rows.length, tiles.panel_rows))
         self._column_tiles = Division(program, columns, ceil_div(columns.length, tiles.tile_columns))
+        self._segment_count, self._segment_depth = segment_count(problem, tiles), segment_depth(problem, tiles)
 
-        self._activation = Activation(program, problem, tiles, memory.x, all_rows)
+        vectors = VectorCores(program, problem.vector_cores)
+        self._prologue = Prologue(program, problem, tiles, vectors, memory.inputs)
         self._weight = Weight(program, problem, tiles, memory.w)
         self._cube = Cube(program, problem, tiles, self._weight.strip_pitch)
-        self._epilogue = Epilogue(program, problem, tiles, memory.bias, memory.y, all_rows)
+        scratch = self._prologue.activation.buffers
+        self._epilogue = Epilogue(program, problem, tiles, vectors, memory.bias, memory.y, scratch)
 
         def buffers(name: str, dtype: str, length: int, scope: str, count: int = 2) -> list[Tensor]:
             return [program.buffer(f"{name}_{side}", dtype, length, scope) for side in range(count)]
 
-        panel_length, tile_length = (
-            tiles.panel_rows * round_up(problem.depth, SIDE),
-            tiles.panel_rows * tiles.tile_columns,
-        )
-        self._slots = [Place(slot, core * panel_length) for slot in memory.ring]
-        self._relay = None if memory.relay is None else Place(memory.relay, core * tile_length)
+        def own_parts(workspaces: list[Tensor]) -> list[Place]:
+            return [Place(each, core * (each.shape[0] // platform.get_soc_spec("CORE_NUM"))) for each in workspaces]
+
+        self._slots, self._relays, self._partial = map(own_parts, (memory.ring, memory.relays, memory.partial))
+        panel_start = core // column_parts * (tiles.panel_rows * round_up(problem.depth, SIDE))
+        self._shared, self._share = [Place(each, panel_start) for each in memory.shared], core % column_parts
+        self._reads_shared = program.let(0)
+        tile_length = tiles.panel_rows * tiles.tile_columns
         self._sums = buffers("sums", "float32", tile_length, tik.scope_cc, accumulator_count(tiles))
         self._right = buffers("w_chunk", "float16", CHUNK_DEPTH * tiles.tile_columns, tik.scope_cbuf)
         if tiles.uses_ring:
             self._left = buffers("panel_chunk", "float16", tiles.panel_rows * CHUNK_DEPTH, tik.scope_cbuf)
         else:
-            self._left = buffers("panel", "float16", panel_length, tik.scope_cbuf, count=1)
+            self._left = buffers("panel", "float16", tiles.panel_rows * self._segment_depth, tik.scope_cbuf, count=1)
 
     def run(self) -> None:
         if self._tiles.uses_ring:
@@ -100,60 +134,114 @@ class Core:
             self._run_in_l1()
 
     def _run_in_l1(self) -> None:
-        program = self._program
-        with program.loop(0, self._panels.count) as index:
+        program, home = self._program, Place(self._left[0], 0)
+        with program.loop(0, self._panels.count) as index, program.loop(0, self._segment_count) as segment:
             panel = self._panels.part(index)
-            for tile_index, sums in program.in_turn(self._column_tiles.count, self._sums):
+            self._lead(panel, home, segment)
+            for tile_index, place in program.in_turn(self._column_tiles.count, range(len(self._sums))):
                 tile = self._column_tiles.part(tile_index)
-                for chunk, side in self._chunks():
-                    left = self._at(Place(self._left[0], 0), chunk)
-                    with program.tik.if_scope(tile_index == 0):
-                        self._activation.run(panel, chunk, left)
-                    self._multiply(sums, left, side, panel, chunk, tile)
-                self._write(sums, panel, tile)
+                with program.tik.if_scope(tile_index >= len(self._sums)):
+                    self._follow(place, panel, home, segment, tile)
+                partial = None
+                for tensor, start in self._partial:
+                    partial = Place(tensor, start + tile_index * (self._tiles.panel_rows * MAX_TILE_COLUMNS))
+                self._epilogue.run(Place(self._sums[place], 0), panel, tile, segment, partial)
 
     def _run_through_ring(self) -> None:
         program, tile_count = self._program, self._column_tiles.count
-        with program.tik.if_scope(self._panels.count > 0):
-            self._activate_share(self._panels.part(0), self._slots[0], 0, 1)
+        shares = program.minimum(tile_count, MOST_SHARES)
+        for shared in self._shared:
+            with program.tik.if_scope(self._sharers > 1):
+                self._compute_share(self._panels.part(0), shared, self._share, self._sharers)
+                self._reads_shared.set_as(1)
+            program.tik.block_barrier_all()
+        with program.tik.if_scope(tik.all(self._panels.count > 0, self._sharers == 1)):
+            self._lead(self._panels.part(0), self._slots[0], 0)
         for index, (slot, next_slot) in program.in_turn(self._panels.count, [self._slots, self._slots[::-1]]):
             panel = self._panels.part(index)
-            for tile_index, sums in program.in_turn(tile_count, self._sums):
+            for tile_index, place in program.in_turn(tile_count, range(len(self._sums))):
                 tile = self._column_tiles.part(tile_index)
-                for chunk, side in self._chunks():
-                    left = self._fetch_from_ring(slot, side, panel, chunk)
-                    self._multiply(sums, left, side, panel, chunk, tile)
+                with program.tik.if_scope(tik.any(index > 0, self._sharers > 1, tile_index >= len(self._sums))):
+                    self._follow(place, panel, slot, 0, tile)
                 # The Vector unit works in order. This share comes first, so that it does not wait for the tile.
-                with program.tik.if_scope(index + 1 < self._panels.count):
-                    self._activate_share(self._panels.part(index + 1), next_slot, tile_index, tile_count)
-                self._write(sums, panel, tile)
+                with program.tik.if_scope(tik.all(index + 1 < self._panels.count, tile_index < shares)):
+                    self._compute_share(self._panels.part(index + 1), next_slot, tile_index, shares)
+                self._write(place, panel, tile)
+            self._reads_shared.set_as(0)
 
-    def _chunks(self) -> Iterator[tuple[Span, int]]:
-        """Each chunk of K, with the side of the doubled buffers that it uses."""
-        whole, rest = divmod(self._depth, CHUNK_DEPTH)
-        if whole:
-            for index, side in self._program.in_turn(whole, range(2)):
-                yield Span(self._program.let(index * CHUNK_DEPTH), CHUNK_DEPTH), side
-        if rest:
-            yield Span(self._program.let(whole * CHUNK_DEPTH), rest), whole % 2
+    def _lead(self, panel: Span, home: Place, segment: Integer) -> None:
+        """Compute the panel, and from it a tile in each accumulator."""
+        tiles = self._column_tiles
+        for chunk, offset, side in self._chunks(segment):
+            self._prologue.run(panel, chunk, self._at(home, offset))
+            left = self._in_l1(self._at(home, offset), side, panel, chunk)
+            # The weight's buffers take turns: by tile if there are two, and else by chunk.
+            with self._program.tik.if_scope(self._program.minimum(tiles.count, len(self._sums)) == 1):
+                self._multiply(self._sums[0], left, side, panel, chunk, tiles.part(0), offset == 0)
+            if len(self._sums) > 1:
+                with self._program.tik.else_scope():
+                    for place, sums in enumerate(self._sums):
+                        self._multiply(sums, left, place, panel, chunk, tiles.part(place), offset == 0)
 
-    def _activate_share(self, panel: Span, slot: Place, share: Integer, shares: Integer) -> None:
+    def _follow(self, place: int, panel: Span, home: Place, segment: Integer, tile: Span) -> None:
+        """One more tile, from a panel that is ready."""
+        for chunk, offset, side in self._chunks(segment):
+            for shared in self._shared:
+                with self._program.tik.if_scope(self._reads_shared == 1):
+                    self._in_l1(self._at(shared, offset), side, panel, chunk)
+            with self._program.tik.if_scope(self._reads_shared == 0):
+                left = self._in_l1(self._at(home, offset), side, panel, chunk)
+            self._multiply(self._sums[place], left, side, panel, chunk, tile, offset == 0)
+
+    def _compute_share(self, panel: Span, slot: Place, share: Integer, shares: Integer) -> None:
         """One of `shares` parts of a panel's chunks."""
-        for chunk, _ in self._chunks():
-            with self._program.tik.if_scope(chunk.start * shares // self._depth == share):
-                self._activation.run(panel, chunk, self._at(slot, chunk))
+        for chunk, offset, _ in self._chunks(0, sides=1):
+            with self._program.tik.if_scope(offset * shares // self._problem.depth == share):
+                self._prologue.run(panel, chunk, self._at(slot, offset))
 
-    def _fetch_from_ring(self, slot: Place, side: int, panel: Span, chunk: Span) -> Place:
-        source, pitch = self._at(slot, chunk), self._tiles.panel_rows
+    def _chunks(self, segment: Integer, sides: int = 2) -> Iterator[tuple[Span, Integer, int]]:
+        """Each chunk of a segment of K, with its offset in the segment and its side of the doubled buffers."""
+        program, depth = self._program, self._problem.depth
+        start = program.let(segment * self._segment_depth)
+        length = program.minimum(depth - start, self._segment_depth)
+        if depth >= CHUNK_DEPTH:
+            for index, side in program.in_turn(length // CHUNK_DEPTH, range(sides)):
+                yield Span(program.let(start + index * CHUNK_DEPTH), CHUNK_DEPTH), index * CHUNK_DEPTH, side
+        whole, rest = divmod(depth, CHUNK_DEPTH)
+        if rest:
+            with program.tik.if_scope(start + length == depth):
+                yield Span(program.let(depth - rest), rest), length - rest, whole % sides
+
+    def _in_l1(self, source: Place, side: int, panel: Span, chunk: Span) -> Place:
+        if not self._tiles.uses_ring:
+            return source
+        pitch = self._tiles.panel_rows
         copy_bursts(self._program, self._left[side], 0, *source, chunk.fractals, panel.fractals * SIDE, pitch, pitch)
         return Place(self._left[side], 0)
 
-    def _multiply(self, sums: Tensor, left: Place, side: int, panel: Span, chunk: Span, tile: Span) -> None:
+    def _multiply(
+        self, sums: Tensor, left: Place, side: int, panel: Span, chunk: Span, tile: Span, is_first: Integer
+    ) -> None:
         self._weight.load(self._right[side], chunk, tile)
-        self._cube.multiply(sums, left, self._right[side], panel, chunk, tile)
+        self._cube.multiply(sums, left, self._right[side], panel, chunk, tile, is_first)
 
-    def _write(self, sums: Tensor, panel: Span, tile: Span) -> None:
-        self._epilogue.run(sums, self._relay, self._activation.gelu.values, panel, tile)
+    def _write(self, place: int, panel: Span, tile: Span) -> None:
+        program, problem, sums = self._program, self._problem, self._sums[place]
 
-    def _at(self, panel: Place, chunk: Span) -> Place:
-        return Place(panel.tensor, panel.start + chunk.start * self._tiles.panel_rows)
+        def relay() -> None:
+            most = self._tiles.panel_rows * self._tiles.tile_columns // FRACTAL
+            drain(program, self._relays[place], sums, panel.fractals * tile.fractals, most)
+            self._epilogue.run(self._relays[place], panel, tile)
+
+        if not problem.is_split:
+            self._epilogue.run(Place(sums, 0), panel, tile)
+        elif problem.bias_dtype or problem.columns % SIDE:
+            relay()
+        else:
+            with program.tik.if_scope(panel.length == 1):
+                self._epilogue.store_one_row(sums, panel, tile)
+            with program.tik.else_scope():
+                relay()
+
+    def _at(self, panel: Place, offset: Integer) -> Place:
+        return Place(panel.tensor, panel.start + offset * self._tiles.panel_rows)

@@ -17,12 +17,13 @@ from tbe_ops.core.chips import CHIPS, Chip
 from tbe_ops.core.errors import ArgumentError
 from tbe_ops.core.files import writing
 from tbe_ops.deploy.cases import chip_cases
-from tbe_ops.deploy.npu_check import Checker, ModelOutcome, Outcome, batches, find_npu
+from tbe_ops.deploy.npu_check import VECTOR_CORES, Checker, ModelOutcome, Outcome, batches, find_npu
 from tbe_ops.deploy.package import write_package
 from tbe_ops.deploy.plain_paths import plain_temporary_folder
 from tbe_ops.deploy.toolkit import find_tool, find_toolkit, toolkit_version
 
 _MODELS = {"onnx": "an ONNX model", "tensorflow": "a GraphDef"}
+_PLAIN_ADVICE = f"If a product passes only with one Vector core, set {VECTOR_CORES}=1 wherever CANN compiles it."
 
 
 def check_on_cann(names: Sequence[str], chips: Sequence[Chip], as_json: bool) -> bool:
@@ -77,14 +78,14 @@ def check_on_cann(names: Sequence[str], chips: Sequence[Chip], as_json: bool) ->
 def _row(outcome: Outcome) -> dict[str, Any]:
     return {
         "operator": outcome.case.operator.name,
-        "case": f"{outcome.chip.name} {outcome.case.label}",
+        "case": f"{outcome.chip.name} {outcome.case.label}" + ", one Vector core" * (outcome.vector_cores == 1),
         "soc": outcome.chip.name,
         "passed": not outcome.faults,
         "compiled": outcome.compiled,
         "ran": outcome.accuracy is not None,
         **(asdict(outcome.accuracy) if outcome.accuracy else {}),
         "faults": outcome.faults,
-        "advice": outcome.advice,
+        "advice": outcome.advice + [_PLAIN_ADVICE] * bool(outcome.faults and outcome.vector_cores == 2),
         "log": outcome.log if outcome.faults else None,
     }
 

@@ -63,6 +63,8 @@ def doctor(as_json: bool) -> None:
     if os.environ.get("CXX"):
         attempt(lambda: host.check_compiler("C++"))
     attempt(_check_tuning_file)
+    if (vector_cores := os.environ.get("TBE_OPS_VECTOR_CORES", "")).strip() not in ("", "1", "2"):
+        problems.append(f"TBE_OPS_VECTOR_CORES is {vector_cores!r}, but must be 1 or 2")
     advice = report["cann"] and numpy_advice(Path(report["cann"]["path"]))
     notes = [advice] if advice else []
     if report["cache"] and (obstacle := cache.obstacle()):

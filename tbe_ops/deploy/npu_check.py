@@ -31,12 +31,14 @@ _DEVICE_ROW = re.compile(r"^\|\s*(\d+)\s+(?:Ascend)?(\d{3}[A-Za-z_][\w-]*|(?<=As
 _BOARD_MODEL = re.compile(r"NPU Name\s*:\s*(\d+)")
 
 _KEEP_DTYPES = "--precision_mode=must_keep_origin_dtype"  # by default ATC turns float32 into float16
+VECTOR_CORES = "TBE_OPS_VECTOR_CORES"  # read by impl/products/tiling.py
 
 
 @dataclass
 class Outcome:
     case: ChipCase
     chip: Chip
+    vector_cores: int | None = None  # if the kernel has a variant for each number
     compiled: bool = False
     accuracy: Accuracy | None = None  # once it has run
     faults: list[str] = field(default_factory=list)
@@ -94,8 +96,14 @@ class Checker:
         }
 
     def check(self, chip: Chip, batch: Sequence[ChipCase], *, run: bool) -> list[Outcome]:
-        outcomes = [Outcome(case, chip) for case in batch]
+        """A Cube kernel for a split chip is tried with both Vector cores, and with one."""
         folder = self._folder / chip.name / f"{batch[0].operator.name}_{batch[0].dtype}"
+        if not (chip.cube_vector_split and batch[0].operator.declaration.uses_cube):
+            return self._check([Outcome(case, chip) for case in batch], folder, run)
+        both, one = ([Outcome(case, chip, count) for case in batch] for count in (2, 1))
+        return self._check(both, folder, run) + self._check(one, folder.with_name(f"{folder.name}_plain"), run)
+
+    def _check(self, outcomes: list[Outcome], folder: Path, run: bool) -> list[Outcome]:
         # ATC is slow to start, and its exit status is only the last case's,
         # so each case gets its own run only after a failure.
         if not self._compile(outcomes, folder / "all"):
@@ -125,7 +133,7 @@ class Checker:
         write_json(folder / "singleop.json", [singleop_entry(outcome.case) for outcome in outcomes])
         options = ["--singleop=singleop.json", f"--soc_version={outcomes[0].chip.name}", "--output=models"]
         options.append(_KEEP_DTYPES)
-        status, printed, log = self._call("atc", options, folder)
+        status, printed, log = self._call("atc", options, folder, outcomes[0].vector_cores)
         compiled = status == 0 and len(list(folder.glob("models/*.om"))) >= len(outcomes)
         for outcome in outcomes:
             outcome.compiled, outcome.log = compiled, log
@@ -147,7 +155,7 @@ class Checker:
         options += ["-conf", str(settings)]
         for path in (*self._vendor.glob("testcases/**/*"), settings, settings.parent, folder):
             path.chmod(path.stat().st_mode & ~0o022)  # msopst refuses what others may write, as under umask 002
-        status, printed, log = self._call("msopst", options, folder)
+        status, printed, log = self._call("msopst", options, folder, outcomes[0].vector_cores)
         for outcome in outcomes:
             outcome.log = log
             results = _read_results(outcome.case, folder)
@@ -157,11 +165,17 @@ class Checker:
                 outcome.accuracy = judge(outcome.case.operator, outcome.case.case.arguments, results)
                 outcome.faults = list(outcome.accuracy.faults)
 
-    def _call(self, tool: str, options: Sequence[str], folder: Path) -> tuple[int, str, Path]:
+    def _call(
+        self, tool: str, options: Sequence[str], folder: Path, vector_cores: int | None = None
+    ) -> tuple[int, str, Path]:
         command = [str(find_tool(self._toolkit, tool)), *options]
-        status, printed = run_tool(command, folder=folder, variables=self._variables)
+        variant = {VECTOR_CORES: str(vector_cores)} if vector_cores else {}
+        status, printed = run_tool(command, folder=folder, variables=self._variables | variant)
         log = folder / f"{tool}.log"
-        again = f"cd {shlex.quote(str(folder))} && {CUSTOM_PATH}={shlex.quote(str(self._vendor))} {shlex.join(command)}"
+        settings = (
+            f"{name}={shlex.quote(value)}" for name, value in {**variant, CUSTOM_PATH: str(self._vendor)}.items()
+        )
+        again = f"cd {shlex.quote(str(folder))} && {' '.join(settings)} {shlex.join(command)}"
         log.write_text(f"$ {again}\n{printed}", encoding="utf-8")
         return status, printed, log
 

@@ -31,7 +31,7 @@ def assert_matches_cpu(name, soc, arguments):
     operator = operators()[name]
     simulated, on_cpu = (operator.function(**arguments, backend=backend, soc=soc) for backend in ("sim", "cpu"))
     assert check.judge(operator, arguments, simulated).faults == ()
-    product_dtype = "float16" if name == "gelu_matmul" else None
+    product_dtype = "float16" if name.endswith("_matmul") else None
     for actual, expected in zip(check.as_tuple(simulated), check.as_tuple(on_cpu), strict=True):
         expected = check.logical(expected).astype("float64")
         assert accuracy.measure(check.logical(actual), expected, product_dtype=product_dtype).faults == ()
@@ -62,10 +62,48 @@ def test_a_random_product(soc, seed):
         "format": pick(rng, "ND", "FRACTAL_NZ"),
         "transpose_w": pick(rng, False, True),
         "bias": pick(rng, None, "float16", "float32"),
-        "approximate": pick(rng, "tanh", "none"),
+        "approximate": pick(rng, "tanh", "none", "sigmoid"),
         "out_dtype": pick(rng, None, "float32"),
     }
     assert_matches_cpu("gelu_matmul", soc, product(m, k, n, seed=seed, **options))
+
+
+def gated_product(m, k, n, seed=0, **options):
+    arguments = product(m, k, n, seed=seed, **options)
+    return {"gate": arguments.pop("x"), "up": normal(np.random.default_rng(seed), (m, k), "float16"), **arguments}
+
+
+@each_chip
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))])
+def test_a_random_gated_product(soc, seed):
+    rng = np.random.default_rng([seed, TIK_CHIPS.index(soc), 1])
+    m, k, n = (int(2 ** rng.uniform(0, 9.6)) for _ in range(3))
+    options = {"bias": pick(rng, None, "float16"), "activation": pick(rng, "silu", "gelu", "gelu_tanh")}
+    assert_matches_cpu("gated_matmul", soc, gated_product(m, k, n, seed, **options))
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])
+def test_the_tails_of_a_gate_stay_finite_beside_a_large_factor(activation):
+    gate, up = np.array([[-65504, -200, -70, 65504], [65504, 65504, -65504, 0.5]], "float16")[:, None]
+    y = ops.gated_matmul(gate, up, np.eye(4, dtype="float16"), activation=activation, backend="sim", soc="310P3")
+    np.testing.assert_array_equal(y, [[0, 0, 0, 32752]])
+
+
+@pytest.mark.parametrize("vector_cores", ["1", "2"])
+@pytest.mark.parametrize("m", [1, 200])
+def test_each_variant_for_split_cores(m, vector_cores, monkeypatch):
+    monkeypatch.setenv("TBE_OPS_VECTOR_CORES", vector_cores)
+    assert_matches_cpu("gelu_matmul", "Ascend910B1", product(m, 1040, 400, format="FRACTAL_NZ", bias=None))
+    layouts = [Layout("float16", (m, 1040)), Layout("float16", (1040, 400), "FRACTAL_NZ")]
+    program = operators()["gelu_matmul"].build(layouts, {}, "910B1").program
+    shares = any(workspace.name.startswith("shared") for workspace in program.workspaces)
+    assert program.has_subblocks == shares == (vector_cores == "2")
+
+
+def test_an_unknown_variant_is_refused(monkeypatch):
+    monkeypatch.setenv("TBE_OPS_VECTOR_CORES", "both")
+    with pytest.raises(ops.ArgumentError, match="TBE_OPS_VECTOR_CORES is 'both'"):
+        ops.gelu_matmul(**product(1, 16, 16), backend="sim")
 
 
 @each_design
@@ -93,7 +131,7 @@ def test_a_weight_wider_than_a_transfers_stride():
 
 
 @each_design
-@pytest.mark.parametrize("approximate", ["tanh", "none"])
+@pytest.mark.parametrize("approximate", ["tanh", "none", "sigmoid"])
 def test_gelu_of_every_float16_is_within_one_step(soc, approximate):
     x = np.arange(2**16, dtype="uint16").view("float16")
     x = np.where(np.isfinite(x), x, 0).reshape(-1, 16)
@@ -223,7 +261,7 @@ def test_every_kind_of_tiling_gives_the_same_result(soc, tmp_path, monkeypatch):
     arguments = product(150, 330, 200, format="FRACTAL_NZ", transpose_w=True)
     with emulate(soc):
         tiling = load_impl("products.tiling")
-        problem = tiling.Problem(soc, (-1, 330), 200, transpose_w=True)
+        problem = tiling.Problem((-1, 330), 200, transpose_w=True)
         fitting = tiling.candidates(problem)
     for index, tiles in enumerate([*fitting[:: len(fitting) // 4 | 1], fitting[-1]]):
         path = tmp_path / f"{index}.json"

@@ -31,6 +31,48 @@ def barrier_workspace(b, cores):
     return b.tensor("int64", 4 * cores, "gm", is_workspace=True, is_atomic_add=True)
 
 
+def on_both_vector_cores(k):
+    return k.for_range(0, 2, subblock_num=2, enable_subblk=True)
+
+
+@traps("race", "other Vector core")
+def both_vector_cores_write_one_block(b, k):
+    x, y, ub = b.input(ONES), b.output("float16", 16), b.tensor("float16", 16)
+    with on_both_vector_cores(k):
+        k.data_move(ub, x, 0, 1, 1, 0, 0)
+        k.data_move(y, ub, 0, 1, 1, 0, 0)  # trap
+
+
+@traps("uninitialised", "undefined bytes")
+def a_vector_core_does_not_see_the_others_ub(b, k):
+    x, y, ub = b.input(ONES), b.output("float16", 32), b.tensor("float16", 16)
+    with on_both_vector_cores(k) as vector:
+        with k.if_scope(vector == 0):
+            k.data_move(ub, x, 0, 1, 1, 0, 0)
+        k.data_move(y[vector * 16], ub, 0, 1, 1, 0, 0)  # trap
+
+
+@traps("argument", "needs the Cube core")
+def a_sub_block_loads_l1(b, k):
+    x, l1 = b.input(ONES), b.tensor("float16", 16, "cbuf")
+    with on_both_vector_cores(k):
+        k.data_move(l1, x, 0, 1, 1, 0, 0)  # trap
+
+
+@traps("unsupported", "which Vector core")
+def vector_work_outside_the_sub_blocks(b, k):
+    ub = b.tensor("float16", 128)
+    k.vector_dup(128, ub, 0, 1, 1, 8)  # trap
+    with on_both_vector_cores(k):
+        k.vector_dup(128, ub, 0, 1, 1, 8)
+
+
+@traps("unsupported", "separate Vector cores", "Ascend310P3")
+def sub_blocks_on_a_unified_core(b, k):
+    with on_both_vector_cores(k):  # trap
+        pass
+
+
 @traps("race", "core 0 wrote")
 def ragged_tail_overwrites_the_next_core(b, k):
     ub, y = b.staged(ONES), b.output("float16", 32)

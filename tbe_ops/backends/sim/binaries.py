@@ -134,6 +134,6 @@ def select_cores(declaration: Declaration, chip: Chip) -> None:
 
 
 def _tuning_state() -> object:
-    """A binary depends on the tuning file too."""
+    """A binary depends on the tuning file too, and on the choice of Vector cores."""
     path = os.environ.get("TBE_OPS_TUNING", "")
-    return path, os.path.exists(path) and os.stat(path).st_mtime_ns
+    return path, os.path.exists(path) and os.stat(path).st_mtime_ns, os.environ.get("TBE_OPS_VECTOR_CORES")

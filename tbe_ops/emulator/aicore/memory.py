@@ -74,6 +74,7 @@ class GlobalMemory(ShadowedMemory):
 
     def synchronise(self) -> None:
         self._writers[:] = self._readers[:] = self._adders[:] = _NOBODY
+        self._subblock_uses = None
 
     def _check_alone(self, users: np.ndarray, core: int, action: str, earlier: str) -> None:
         others = (users != _NOBODY) & (users != core)
@@ -118,7 +119,9 @@ class GlobalMemory(ShadowedMemory):
             return
         if (uses & (_WRITTEN | _READ * writes) << 2 * (1 - subblock)).any():
             action = "writes" if writes else "reads"
-            raise Trap("race", f"this {action} bytes of {self.buffer.name} that the block's other Vector core also uses")
+            raise Trap(
+                "race", f"this {action} bytes of {self.buffer.name} that the block's other Vector core also uses"
+            )
         uses |= (_WRITTEN if writes else _READ) << 2 * subblock
 
     def check_complete(self, end_of_kernel: Location) -> None:

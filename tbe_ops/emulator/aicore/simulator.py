@@ -12,7 +12,7 @@ from tbe_ops.emulator.aicore.stream import CoreState, Instruction, issue
 from tbe_ops.emulator.aicore.units import UNITS, add_atomically
 from tbe_ops.emulator.tbe.tik import checks
 from tbe_ops.emulator.tbe.tik.arithmetic import DTYPES, UNDEFINED
-from tbe_ops.emulator.tbe.tik.program import BLOCK, CMPMASK, Buffer, Call, TikProgram, round_up
+from tbe_ops.emulator.tbe.tik.program import BARRIERS, BLOCK, CMPMASK, Buffer, Call, TikProgram, round_up
 from tbe_ops.emulator.tbe.tik.trap import Trap
 
 
@@ -45,7 +45,7 @@ class _AiCore(CoreState):
         """Up to the next barrier, which it returns, or to the end."""
         for instruction in self.instructions:
             call = instruction.form.call
-            if call.name == "block_barrier":
+            if call.name in BARRIERS:
                 return call
             try:
                 self._execute(instruction)
@@ -97,12 +97,13 @@ class _AiCore(CoreState):
 
 
 def _check_barrier(program: TikProgram, barrier: Call, waiting: int, blocks: int) -> None:
-    cores, workspace = program.chip.ai_cores, barrier.operands[0].buffer
-    if not 2 <= blocks <= cores:
-        cause = f"a barrier needs 2 to {cores} blocks on {program.chip.name}, since more run in batches; got {blocks}"
+    chip, workspace = program.chip, barrier.operands[0].buffer if barrier.operands else None
+    least, cores = 2 if workspace else 1, chip.ai_cores
+    if not least <= blocks <= cores:
+        cause = f"a barrier needs {least} to {cores} blocks on {chip.name}, since more run in batches; got {blocks}"
     elif waiting < blocks:
         cause = f"only {waiting} of {blocks} cores reach this barrier"
-    elif workspace.size < blocks * BLOCK:
+    elif workspace and workspace.size < blocks * BLOCK:
         cause = f"a barrier of {blocks} cores needs {blocks * BLOCK} bytes, and {workspace.name} has {workspace.size}"
     else:
         return

@@ -10,7 +10,7 @@ from tbe_ops.emulator.aicore.stream import ResolvedCall
 from tbe_ops.emulator.cycles import constants
 from tbe_ops.emulator.cycles.constants import PACKET_BYTES
 from tbe_ops.emulator.tbe.tik import footprints
-from tbe_ops.emulator.tbe.tik.program import Pattern
+from tbe_ops.emulator.tbe.tik.program import BARRIERS, Pattern
 
 FRACTAL = 16
 
@@ -31,6 +31,9 @@ def cost(form: ResolvedCall, chip: Chip) -> Cost:
     pipe: str = call.pipe
     if chip.cube_vector_split:
         pipe = f"cube {pipe}" if call.is_cube_side else f"vector {'2 ' * form.subblock}{pipe}"
+    if call.name in BARRIERS:  # assumed: as a flag that is stored to GM and read back
+        paths = constants.paths(chip)
+        return Cost(pipe, paths["UB", "GM"].start + paths["GM", "UB"].start, holds_issue=True)
     if call.pipe == "S":
         return Cost(pipe, 1, holds_issue=True)
     if call.pipe == "M":

@@ -37,6 +37,7 @@ class Cache:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._last_use: dict[str, np.ndarray] = {}  # for each packet of a tensor, the number of an access; 0 is never
+        self._dirty: dict[str, np.ndarray] = {}
         self._footprints: dict[str, float] = {}
         self._held = [0.0]  # by access: the bytes that it was the last to use
         self._oldest = 1
@@ -45,10 +46,11 @@ class Cache:
     def add(self, tensor: str, packets: int, footprint: float) -> None:
         """Each packet that this core touches stands for `footprint` bytes of L2, its neighbours' included."""
         self._last_use[tensor] = np.zeros(packets, np.int32)
+        self._dirty[tensor] = np.zeros(packets, bool)
         self._footprints[tensor] = footprint
 
-    def touch(self, tensor: str, packets: np.ndarray) -> int:
-        """Use distinct packets of a tensor, and return how many were absent."""
+    def touch(self, tensor: str, packets: np.ndarray, writes: bool = False) -> int:
+        """Use distinct packets of a tensor. Return how many must be fetched or, for a store, newly written back."""
         last_use, footprint = self._last_use[tensor], self._footprints[tensor]
         before = last_use[packets]
         present = before[before >= self._oldest]
@@ -56,10 +58,12 @@ class Cache:
             for access, count in zip(*np.unique(present, return_counts=True), strict=True):
                 self._held[access] -= int(count) * footprint
         absent = packets.size - present.size
+        was_dirty = self._dirty[tensor][packets] & (before >= self._oldest)
+        self._dirty[tensor][packets] = was_dirty | writes
         last_use[packets] = len(self._held)
         self._held.append(packets.size * footprint)
         self._used += absent * footprint
         while self._used > self._capacity and self._oldest < len(self._held):
             self._used -= self._held[self._oldest]
             self._oldest += 1
-        return absent
+        return packets.size - int(was_dirty.sum()) if writes else absent

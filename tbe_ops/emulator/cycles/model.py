@@ -18,7 +18,7 @@ from tbe_ops.emulator.cycles.costs import Cost, cost, packets
 from tbe_ops.emulator.cycles.hazards import Hazards, Use
 from tbe_ops.emulator.cycles.memory import Cache, Channel
 from tbe_ops.emulator.emulation import current
-from tbe_ops.emulator.tbe.tik.program import CUBE_MEMORIES, Buffer, TikProgram
+from tbe_ops.emulator.tbe.tik.program import BARRIERS, CUBE_MEMORIES, Buffer, TikProgram
 
 
 class Event(NamedTuple):
@@ -131,6 +131,7 @@ class _Core:
         self._packets = cache(packets)
         self._sharers: dict[Buffer, float] = {}
         self._read_back: set[Buffer] = set()
+        self._from_others: dict[str, np.ndarray] = {}  # packets of workspaces that other cores fill before a barrier
 
     def survey(self, instructions: Iterable[Instruction], sizes: Mapping[str, int], cached: Collection[str]) -> None:
         """Find how many cores share each byte of a tensor: if each of 24 touches half of it, 12 do."""
@@ -140,13 +141,18 @@ class _Core:
                 accesses[form.call.operands[index].buffer].add((form, index, addresses[index]))
         for tensor, found in accesses.items():
             end = max(address + form.patterns[index].end for form, index, address in found)
-            touched = np.zeros(math.ceil(end / PACKET_BYTES), bool)
+            touched, written = np.zeros((2, math.ceil(end / PACKET_BYTES)), bool)
             for form, index, address in found:
                 first, misalignment = divmod(address, PACKET_BYTES)
-                touched[self._packets(form.patterns[index], misalignment).distinct + first] = True
+                reached = self._packets(form.patterns[index], misalignment).distinct + first
+                touched[reached] = True
+                written[reached] |= form.call.operands[index].writes
             share = touched.sum() * PACKET_BYTES / sizes.get(tensor.name, tensor.size)
             sharers = 1.0 if tensor.is_workspace else min(max(1.0, self.cores * float(share)), self.cores)
             self._sharers[tensor] = sharers
+            if tensor.is_workspace and (foreign := np.flatnonzero(touched & ~written)).size:
+                self._from_others[tensor.name] = foreign
+                sharers = min(self.cores, touched.sum() / max(1, written.sum()))
             self._cache.add(tensor.name, touched.size, PACKET_BYTES * self.cores / sharers)
             if tensor.name in cached:
                 self._cache.touch(tensor.name, np.flatnonzero(touched))
@@ -164,6 +170,10 @@ class _Core:
             pipe, cycles = one.pipe, one.cycles
             if not overlap and side != (side := pipe.split()[0]):
                 issued = latest
+            if form.call.name in BARRIERS:
+                issued = max(issued, latest)
+                for name, foreign in self._from_others.items():
+                    self._cache.touch(name, foreign)
             uses = known.get((form, addresses))
             if uses is None:
                 uses = known[form, addresses] = self._uses(form, addresses)
@@ -200,8 +210,9 @@ class _Core:
         first, misalignment = divmod(address, PACKET_BYTES)
         distinct, requests = self._packets(form.patterns[one.gm_operand], misalignment)
         size = requests * PACKET_BYTES
-        # A store to an absent packet costs HBM too: sooner or later it is written back.
-        missed = self._cache.touch(operand.buffer.name, distinct + first) * PACKET_BYTES / self._sharers[operand.buffer]
+        # A store costs HBM too, unless the packet is already waiting to be written back.
+        missed_packets = self._cache.touch(operand.buffer.name, distinct + first, operand.writes)
+        missed = missed_packets * PACKET_BYTES / self._sharers[operand.buffer]
         cycles = max(path.least, path.start + (size - missed) / path.rate + missed / (path.miss_rate or path.rate))
         l2 = self.l2_write if operand.writes else self.l2_read
         return cycles, max(start + cycles, l2.book(start, size), self.hbm.book(start, missed))

@@ -20,8 +20,8 @@ from tbe_ops.emulator.tbe.tik_support import tik_dtypes
 from tbe_ops.emulator.tbe.tvm_api import thread_axis
 
 HALF, FLOAT = 2, 4
-MAX_ROW_PITCH = 65535  # of the row-major to fractal converter
 TILES_TRIED, SPLITS_TRIED = 4, 2
+K_PARTS = (2, 3, 4, 6, 8)
 
 
 class Product(NamedTuple):
@@ -41,7 +41,8 @@ class Tiling(NamedTuple):
     l1_k: int
     l0_k: int
     splits: int  # of N, among cores
-    resident: bool  # x's whole panel stays in L1
+    resident: bool  # x's panel stays in L1
+    k_parts: int = 1  # each is added to a float32 y atomically. Clearing y, and rounding it, are taken to be free
 
 
 def fastest(product: Product, *, x_cached: bool = False) -> ModelledLaunch:
@@ -49,18 +50,24 @@ def fastest(product: Product, *, x_cached: bool = False) -> ModelledLaunch:
     return time_fastest(traces(product), {}, cached=["x"] * x_cached)
 
 
-def traces(product: Product) -> Iterator[Trace]:
-    return (Trace(build(product, tiling)) for tiling in promising(product, current().chip))
+def traces(product: Product, *, may_split_k: bool = False) -> Iterator[Trace]:
+    chip = current().chip
+    ranked = promising(product, chip)
+    if may_split_k:
+        counts = [parts for parts in K_PARTS if product.k % (parts * FRACTAL) == 0]
+        split = sorted(promising(product, chip, parts)[0] for parts in counts)
+        ranked += [each for each in split[:SPLITS_TRIED] if each[0] <= 1.15 * ranked[0][0]]
+    return (Trace(build(product, tiling)) for _, tiling in ranked)
 
 
-def promising(product: Product, chip: Chip) -> list[Tiling]:
-    """The best tiles by a rough estimate, each with its best splits of N."""
-    m, k, n = (round_up(size, FRACTAL) for size in product[:3])
+def promising(product: Product, chip: Chip, k_parts: int = 1) -> list[tuple[float, Tiling]]:
+    """The best tiles, each with its best splits of N, and the rough estimate that chose them."""
+    m, k, n = (round_up(size, FRACTAL) for size in (product.m, product.k // k_parts, product.n))
 
     def estimate(tiling: Tiling) -> float:
         """Cycles for each k. It only has to rank."""
         group = math.ceil(math.ceil(n / tiling.n) / tiling.splits)
-        tiles_a_core = math.ceil(math.ceil(m / tiling.m) * tiling.splits / chip.ai_cores) * group
+        tiles_a_core = math.ceil(math.ceil(m / tiling.m) * tiling.splits * k_parts / chip.ai_cores) * group / k_parts
         open_panels = min(math.ceil(m / tiling.m), math.ceil(chip.ai_cores / tiling.splits))
         keeps_x = tiling.resident or open_panels * tiling.m * k * HALF <= chip.l2_size // 3
         keeps_w = n * k * HALF <= chip.l2_size // 2
@@ -77,10 +84,11 @@ def promising(product: Product, chip: Chip) -> list[Tiling]:
         l1_k = min(1024, room // 128 * 128, round_up(k // 2, 128))  # whole packets of a row-major operand
         if l1_k > 0 and tile_m * tile_n * FLOAT <= chip.l0c_size:
             splits = range(1, min(math.ceil(n / tile_n), 2 * chip.ai_cores) + 1)
-            family = (Tiling(tile_m, tile_n, l1_k, l0_k, count, resident) for count in splits)
+            family = (Tiling(tile_m, tile_n, l1_k, l0_k, count, resident, k_parts) for count in splits)
             families.add(tuple(sorted(family, key=estimate)[:SPLITS_TRIED]))
     best = sorted(families, key=lambda family: (estimate(family[0]), family))[:TILES_TRIED]
-    return [tiling for family in best for tiling in family if estimate(tiling) <= 1.15 * estimate(best[0][0])]
+    ranked = [(estimate(tiling), tiling) for family in best for tiling in family]
+    return [each for each in ranked if each[0] <= 1.15 * ranked[0][0]]
 
 
 def build(product: Product, tiling: Tiling) -> TikProgram:
@@ -92,12 +100,19 @@ class _Kernel:
         from tbe import tik
 
         self.tik, self.kernel, self.chip = tik, tik.Tik(), current().chip
+        if tiling.k_parts > 1:
+            product = product._replace(out_dtype="float32")
         self.product, self.tiling = product, tiling
         self.padded_k, self.padded_n = round_up(product.k, FRACTAL), round_up(product.n, FRACTAL)
+        self.part_k = product.k // tiling.k_parts
         self.x = self._operand("x", product.m, tiling.m, product.x_row_major)
         self.w = self._operand("w", product.n, tiling.n, product.w_row_major)
         self.y = self.kernel.Tensor(
-            product.out_dtype, (round_up(product.m, tiling.m) * self.padded_n,), tik.scope_gm, "y"
+            product.out_dtype,
+            (round_up(product.m, tiling.m) * self.padded_n,),
+            tik.scope_gm,
+            "y",
+            is_atomic_add=tiling.k_parts > 1,
         )
 
     def _operand(self, name: str, rows: int, tile: int, row_major: bool) -> Any:
@@ -108,12 +123,15 @@ class _Kernel:
         kernel, tiling = self.kernel, self.tiling
         columns = math.ceil(self.product.n / tiling.n)
         group = math.ceil(columns / tiling.splits)
-        items = math.ceil(self.product.m / tiling.m) * tiling.splits
+        items = math.ceil(self.product.m / tiling.m) * tiling.splits * tiling.k_parts
         cores = min(items, self.chip.ai_cores)
         with kernel.for_range(0, cores, block_num=cores, dtype="int64") as core:
             self._allocate()
+            if tiling.k_parts > 1:
+                kernel.set_atomic_add(self.product.out_dtype)
             with kernel.for_range(0, (items - core + cores - 1) // cores, dtype="int64") as turn:
-                item = turn * cores + core
+                part, item = (number := turn * cores + core) % tiling.k_parts, number // tiling.k_parts
+                self.first_k = part * self.part_k
                 panel, first = item // tiling.splits, item % tiling.splits * group
                 with kernel.for_range(0, group, dtype="int64") as step, kernel.if_scope(first + step < columns):
                     self._sized(panel, self.product.m, tiling.m, lambda m: self._tiles(panel, m, first + step, step))
@@ -122,7 +140,7 @@ class _Kernel:
 
     def _allocate(self) -> None:
         kernel, tik, tiling = self.kernel, self.tik, self.tiling
-        x_size = tiling.m * (self.padded_k if tiling.resident else 2 * tiling.l1_k)
+        x_size = tiling.m * (round_up(self.part_k, FRACTAL) if tiling.resident else 2 * tiling.l1_k)
         self.sum_slots = min(2, self.chip.l0c_size // (tiling.m * tiling.n * FLOAT))
         self.x_l1 = kernel.Tensor("float16", (x_size,), tik.scope_cbuf, "x_l1")
         self.w_l1 = kernel.Tensor("float16", (2 * tiling.n * tiling.l1_k,), tik.scope_cbuf, "w_l1")
@@ -163,8 +181,8 @@ class _Kernel:
                 self._sized(part, k, tiling.l0_k, lambda k: self._multiply(sums, x, w, m, k, n, start + offset == 0))
             self.l1_slot.set_as(1 - self.l1_slot)
 
-        with kernel.for_range(0, math.ceil(product.k / tiling.l1_k), dtype="int64") as index:
-            self._sized(index, product.k, tiling.l1_k, lambda k: chunk(index, k))
+        with kernel.for_range(0, math.ceil(self.part_k / tiling.l1_k), dtype="int64") as index:
+            self._sized(index, self.part_k, tiling.l1_k, lambda k: chunk(index, k))
 
         narrow = product.out_dtype == "float16"
         y = self.y[(panel * self.padded_n + column * tiling.n) * tiling.m]
@@ -175,7 +193,7 @@ class _Kernel:
 
     def _load(self, l1: Any, gm: Any, row_major: bool, panel: Any, tile: int, count: int, start: Any, k: int) -> None:
         """`count` rows of a panel, from column `start`, to [k1, rows, 16]."""
-        rows, pitch = round_up(count, FRACTAL), self.product.k
+        rows, pitch, start = round_up(count, FRACTAL), self.product.k, self.first_k + start
         if row_major:
             source = gm[panel * tile * pitch + start]
             with self.kernel.new_stmt_scope():

@@ -1,4 +1,4 @@
-"""Stand-alone float16 add and GELU in TIK: the model's yardsticks, never operators. Call these inside `emulate`."""
+"""Float16 add and activations in TIK: the model's yardsticks, never operators. Call these inside `emulate`."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -13,7 +13,6 @@ LANES = 128  # of one float16 repeat; lengths are padded to it
 PER_BLOCK = 16
 BUILT_IN_SHARE = 1024  # the fewest values that CANN's Add gives to a core
 ADD_PIECE = 12288
-GELU_PIECES = (2048, 4096, 8192)  # the last fills 160 of UB's 192 KiB
 
 Stage = Callable[[Any, list[Any], Any], None]  # result, operands, repeats
 
@@ -23,15 +22,19 @@ def time_add(count: int) -> ModelledLaunch:
 
 
 def fastest_gelu(count: int, approximate: str) -> ModelledLaunch:
-    return time_fastest(gelu_traces(count, approximate), tensor_bytes(count))
+    return time_fastest(
+        activation_traces(count, load_impl("products.gelu").GELU_FORMS[approximate]), tensor_bytes(count)
+    )
 
 
-def gelu_traces(count: int, approximate: str) -> Iterator[Trace]:
+def activation_traces(count: int, activation: str, inputs: tuple[str, ...] = ("x",)) -> Iterator[Trace]:
     """For each piece length and, for short inputs, each number of cores."""
-    settings = {(_cores(count, share), piece) for share in (1024, 4096, 16384) for piece in GELU_PIECES}
+    longest = current().chip.ub_size // (3 * 4 + 2 * 2 * (len(inputs) + 1)) // 1024 * 1024  # that fits UB
+    pieces = (2048, 4096, min(8192, longest))
+    settings = {(_cores(count, share), piece) for share in (1024, 4096, 16384) for piece in pieces}
     if count > 2**24:  # filling the pipeline no longer matters
         settings = {max(settings)}
-    return (Trace(build_gelu(count, approximate, *setting)) for setting in sorted(settings))
+    return (Trace(build_activation(count, activation, inputs, *setting)) for setting in sorted(settings))
 
 
 def build_add(count: int) -> TikProgram:
@@ -41,19 +44,19 @@ def build_add(count: int) -> TikProgram:
     return _build("plain_add", ("a", "b"), count, _cores(count, BUILT_IN_SHARE), ADD_PIECE, stage)
 
 
-def build_gelu(count: int, approximate: str, cores: int, piece: int) -> TikProgram:
-    """With the very instructions of the fused kernel's GELU."""
+def build_activation(count: int, name: str, inputs: tuple[str, ...], cores: int, piece: int) -> TikProgram:
+    """With the very instructions of the stage in front of the fused product."""
 
     def stage(program: Any) -> Stage:
-        gelu = load_impl("products.gelu_tik").Gelu(program, approximate, piece)
+        activation = load_impl("products.activation").Activation(program, name, piece)
 
         def run(result: Any, operands: list[Any], repeats: Any) -> None:
-            gelu.apply(operands[0], 2 * repeats)
-            program.tik.vconv(LANES // 2, "", result, gelu.values, 2 * repeats, 1, 1, 4, 8)
+            activation.apply(operands, 2 * repeats)
+            program.tik.vconv(LANES // 2, "", result, activation.values, 2 * repeats, 1, 1, 4, 8)
 
         return run
 
-    return _build("plain_gelu", ("x",), count, cores, piece, stage)
+    return _build("plain_activation", inputs, count, cores, piece, stage)
 
 
 def _cores(count: int, share: int) -> int:
@@ -62,7 +65,7 @@ def _cores(count: int, share: int) -> int:
 
 
 def tensor_bytes(count: int) -> dict[str, int]:
-    return dict.fromkeys("abxy", 2 * count)
+    return dict.fromkeys(("a", "b", "x", "gate", "up", "y"), 2 * count)
 
 
 def _build(

@@ -1,8 +1,9 @@
-"""FusedGeluMatMul on the cycle model: its profile beside the unfused pair, and the search for its tiles."""
+"""The products on the cycle model: their profile beside the unfused pair, and the search for their tiles."""
 
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 from tbe_ops.core.errors import ArgumentError
@@ -21,48 +22,72 @@ TRIAL_PANELS = 3  # for each core; a longer product is scaled from that many
 
 
 class ProductCall(NamedTuple):
+    operator: str
     soc: str
     m: int
     k: int
     n: int
-    w_format: str
-    transpose_w: bool
-    approximate: str
-    bias: bool
-    out_dtype: str
+    w_format: str = "FRACTAL_NZ"
+    transpose_w: bool = False
+    approximate: str = "tanh"  # of gelu_matmul
+    activation: str = "silu"  # of gated_matmul
+    bias: bool = False
+    out_dtype: str = "float16"
+
+    @property
+    def is_gated(self) -> bool:
+        return self.operator == "gated_matmul"
+
+    @property
+    def stage_key(self) -> str:
+        return "unfused_activation_us" if self.is_gated else "unfused_gelu_us"
 
 
-def profile(soc: str, shape: tuple[int, int, int], **settings: Any) -> Profile:
+def fused_and_unfused_us(call: ProductCall) -> tuple[float, float]:
+    """Modelled. Rows beyond a few panels for each core are not followed, but scaled."""
+    budget = Budget()
+    with _emulating(call) as tiling:
+        tiles = tiling.choose_tiles(_problem(call))
+        scale = _shortening(call, tiles)
+        call = call._replace(m=round(call.m / scale))
+        trace, sizes = _launch(call, tiles)
+        budget.spend(trace)
+        launches = (*_unfused(call, budget), time_launch(trace, sizes))
+    stage, matmul, fused = (each.launch_us + (each.microseconds - each.launch_us) * scale for each in launches)
+    return fused, stage + matmul
+
+
+def profile(operator: str, soc: str, shape: tuple[int, int, int], **settings: Any) -> Profile:
     """With the tiles that a build would use now, tuned ones included."""
-    call, budget = ProductCall(soc, *shape, **settings), Budget()
+    call, budget = ProductCall(operator, soc, *shape, **settings), Budget()
     with _emulating(call) as tiling:
         tiles = tiling.choose_tiles(_problem(call))
         trace, sizes = _launch(call, tiles)
         chip = current().chip
         budget.spend(trace, times=2 if chip.cube_vector_split else 1)
-        gelu, matmul = _unfused(call, budget)
+        stage, matmul = _unfused(call, budget)
         fused = time_launch(trace, sizes)
         serial_us = time_launch(trace, sizes, overlap=False).microseconds if chip.cube_vector_split else None
-    unfused_us = gelu.microseconds + matmul.microseconds
+    unfused_us = stage.microseconds + matmul.microseconds
     cube_us = call.m * call.k * call.n / FRACTAL**3 / chip.ai_cores / chip.clock_mhz
     figures = {
         "no_overlap_us": serial_us,
         "unfused_us": unfused_us,
-        "unfused_gelu_us": gelu.microseconds,
+        call.stage_key: stage.microseconds,
         "unfused_matmul_us": matmul.microseconds,
         "speedup": unfused_us / fused.microseconds,
         "cube_utilisation": cube_us / fused.microseconds,
         "tiles": tiles._asdict(),
     }
-    return describe("gelu_matmul", shape, trace.program, fused, figures)
+    return describe(operator, shape, trace.program, fused, figures)
 
 
 @contextmanager
-def tilings(soc: str, shape: tuple[int, int, int], **settings: Any) -> Iterator[TilingSpace]:
+def tilings(operator: str, soc: str, shape: tuple[int, int, int], **settings: Any) -> Iterator[TilingSpace]:
     """One family for each way of holding the panel."""
-    call = ProductCall(soc, *shape, **settings)
+    call = ProductCall(operator, soc, *shape, **settings)
     with _emulating(call) as tiling:
-        problem, cores = _problem(call), current().chip.ai_cores
+        problem = _problem(call)
         fitting = tiling.candidates(problem)
         ways = sorted({tiles.uses_ring for tiles in fitting})
         yield TilingSpace(
@@ -70,8 +95,13 @@ def tilings(soc: str, shape: tuple[int, int, int], **settings: Any) -> Iterator[
             tiling.default_tiles(problem),
             [[tiles for tiles in fitting if tiles.uses_ring == way] for way in ways],
             launch=lambda tiles, scale: _launch(call._replace(m=round(call.m / scale)), tiles),
-            shortening=lambda tiles: max(1, math.ceil(call.m / cores / tiles.panel_rows) / TRIAL_PANELS),
+            shortening=partial(_shortening, call),
         )
+
+
+def _shortening(call: ProductCall, tiles: Tiles) -> float:
+    panels: int = math.ceil(call.m / current().chip.ai_cores / tiles.panel_rows)
+    return max(1, panels / TRIAL_PANELS)
 
 
 @contextmanager
@@ -84,19 +114,21 @@ def _emulating(call: ProductCall) -> Iterator[Any]:
             checks.check_tik_chip()
             yield load_impl("products.tiling")
         except checks.UnsupportedError as error:
-            raise ArgumentError(f"gelu_matmul: {error}") from None
+            raise ArgumentError(f"{call.operator}: {error}") from None
 
 
 def _problem(call: ProductCall) -> Any:
-    return load_impl("products.tiling").Problem(
-        soc=current().chip.name,
+    tiling = load_impl("products.tiling")
+    return tiling.Problem(
         x_shape=(-1, call.k),
         columns=call.n,
         is_fractal=call.w_format == "FRACTAL_NZ",
         transpose_w=call.transpose_w,
-        approximate=call.approximate,
+        activation=call.activation if call.is_gated else load_impl("products.gelu").GELU_FORMS[call.approximate],
+        is_gated=call.is_gated,
         bias_dtype="float16" if call.bias else None,
         out_dtype=call.out_dtype,
+        vector_cores=tiling.vector_core_count(),
     )
 
 
@@ -104,56 +136,66 @@ def _launch(call: ProductCall, tiles: Tiles) -> tuple[Trace, dict[str, int]]:
     """The binary for every M, with the flowtable for this one, and the tensors' sizes."""
     problem = _problem(call)
     with OpContext("dynamic"):
-        load_impl("products.kernel").build_kernel(problem, tiles, "fused_gelu_matmul")
+        load_impl("products.kernel").build_kernel(problem, tiles, "product")
     flowtable = load_impl("products.tiling").host_tiling(problem, tiles).flowtable([(call.m, call.k)])
     padding = FRACTAL if call.w_format == "FRACTAL_NZ" else 1
     sizes = {
-        "x": 2 * call.m * call.k,
+        **dict.fromkeys(problem.inputs, 2 * call.m * call.k),
         "w": 2 * round_up(call.k, padding) * round_up(call.n, padding),
         "bias": 2 * call.n,
         "y": (2 if call.out_dtype == "float16" else 4) * call.m * call.n,
     }
-    return Trace(built("fused_gelu_matmul"), flowtable), sizes
+    return Trace(built("product"), flowtable), sizes
 
 
 def _unfused(call: ProductCall, budget: Budget) -> tuple[ModelledLaunch, ModelledLaunch]:
-    """GELU, then a matmul that finds its result in L2 if that and x fit there together."""
-    chip = current().chip
-    converts_rows = chip.cube_vector_split and call.k <= plain_matmul.MAX_ROW_PITCH
-    product = plain_matmul.Product(call.m, call.k, call.n, x_row_major=converts_rows, out_dtype=call.out_dtype)
-    gelus, matmuls = (
-        list(plain_vector.gelu_traces(call.m * call.k, call.approximate)),
-        list(plain_matmul.traces(product)),
-    )
-    for trace in (*gelus, *matmuls):
+    """The activation, then a matmul that finds its result in L2 if that and the inputs fit there together."""
+    chip, problem, count = current().chip, _problem(call), call.m * call.k
+    product = plain_matmul.Product(call.m, call.k, call.n, out_dtype=call.out_dtype)
+    stages = list(plain_vector.activation_traces(count, problem.activation, problem.inputs))
+    matmuls = list(plain_matmul.traces(product, may_split_k=True))
+    for trace in (*stages, *matmuls):
         budget.spend(trace)
-    return (
-        time_fastest(gelus, plain_vector.tensor_bytes(call.m * call.k)),
-        time_fastest(matmuls, {}, cached=["x"] * (4 * call.m * call.k <= chip.l2_size)),
-    )
+    stays_in_l2 = 2 * count * (len(problem.inputs) + 1) <= chip.l2_size
+    return time_fastest(stages, plain_vector.tensor_bytes(count)), time_fastest(matmuls, {}, cached=["x"] * stays_in_l2)
 
 
-PROFILERS = {
-    "gelu_matmul": Profiler(
-        "GELU(x) · w, beside a GELU kernel followed by a matmul kernel.",
+def _profiler(operator: str, summary: str, form: Setting, stage: dict[str, tuple[str, str]]) -> Profiler:
+    return Profiler(
+        summary,
         "M,K,N",
         [
             Setting("w_format", ["FRACTAL_NZ", "ND"], "ATC converts a constant weight to FRACTAL_NZ beforehand."),
             Setting("transpose_w", bool, "w is [N, K]."),
-            Setting("approximate", ["tanh", "none"], "The form of GELU; none is erf."),
+            form,
             Setting("bias", bool, "Add a bias."),
             Setting("out_dtype", ["float16", "float32"], "The result's dtype."),
         ],
-        profile,
+        partial(profile, operator),
         {
             "no_overlap_us": ("  if CANN does not overlap the cube and vector cores", "{:,.1f} µs"),
             "unfused_us": ("Unfused pair", "{:,.1f} µs"),
-            "unfused_gelu_us": ("  GELU", "{:,.1f} µs"),
+            **stage,
             "unfused_matmul_us": ("  matmul", "{:,.1f} µs"),
             "speedup": ("Speed-up over the pair", "{:.3f}×"),
             "cube_utilisation": ("Cube utilisation", "{:.1%}"),
         },
-        tilings,
+        partial(tilings, operator),
         "The tiles that are fastest at this M. A kernel built with them serves every M.",
     )
+
+
+PROFILERS = {
+    "gelu_matmul": _profiler(
+        "gelu_matmul",
+        "GELU(x) · w, beside a GELU kernel followed by a matmul kernel.",
+        Setting("approximate", ["tanh", "none", "sigmoid"], "The form of GELU; none is erf, sigmoid is QuickGELU."),
+        {"unfused_gelu_us": ("  GELU", "{:,.1f} µs")},
+    ),
+    "gated_matmul": _profiler(
+        "gated_matmul",
+        "(activation(gate) · up) · w, beside one kernel for the left factor followed by a matmul kernel.",
+        Setting("activation", ["silu", "gelu", "gelu_tanh"], "What is applied to gate."),
+        {"unfused_activation_us": ("  activation", "{:,.1f} µs")},
+    ),
 }

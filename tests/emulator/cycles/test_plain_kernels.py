@@ -20,13 +20,13 @@ def in_panels(matrix, tile):
 
 
 @pytest.mark.parametrize(
-    ("soc", "row_major", "resident"),
-    [("910B2", True, False), ("910B2", False, True), ("310P3", False, True), ("910A", False, False)],
+    ("soc", "row_major", "resident", "k_parts"),
+    [("910B2", True, False, 1), ("910B2", False, True, 3), ("310P3", False, True, 1), ("910A", False, False, 1)],
 )
-def test_matmul(soc, row_major, resident):
-    m, k, n = 96, 330, 112
+def test_matmul(soc, row_major, resident, k_parts):
+    m, k, n = 96, 330 if k_parts == 1 else 336, 112
     x, w = (rng.standard_normal((rows, k)).astype("float16") for rows in (m, n))
-    tiling = Tiling(m=32, n=48, l1_k=128, l0_k=64, splits=2, resident=resident)
+    tiling = Tiling(m=32, n=48, l1_k=128, l0_k=64, splits=2, resident=resident, k_parts=k_parts)
     with emulate(soc):
         program = plain_matmul.build(Product(m, k, n, row_major, row_major, "float32"), tiling)
     inputs = [x, w] if row_major else [in_panels(x, tiling.m), in_panels(w, tiling.n)]
@@ -45,6 +45,6 @@ def test_add():
 def test_gelu(soc):
     x = rng.standard_normal(128 * 101).astype("float16")
     with emulate(soc):
-        program = plain_vector.build_gelu(x.size, "none", cores=2, piece=2048)
+        program = plain_vector.build_activation(x.size, "gelu", ("x",), cores=2, piece=2048)
     expected = [value * math.erfc(-value / math.sqrt(2)) / 2 for value in x.tolist()]
     np.testing.assert_allclose(simulate(program, [x], [np.empty_like(x)])[0], expected, rtol=1e-3, atol=1e-6)

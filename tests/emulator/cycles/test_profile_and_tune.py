@@ -27,8 +27,10 @@ def report(cli):
 def test_the_flagship_meets_its_targets_and_stays_below_the_ceiling(report):
     found = report("profile", *FLAGSHIP, "--soc", "Ascend910B2")
     assert 0.88 <= found["cube_utilisation"] < 1
-    assert 1.05 <= found["unfused_us"] / found["modelled_us"] <= 1.13
-    assert found["unfused_matmul_us"] < found["modelled_us"] < found["no_overlap_us"]
+    assert found["speedup"] >= 1.11
+    # The most is to hide GELU wholly, and the pair's matmul must itself be near the Cube's peak.
+    assert 0.99 * found["unfused_matmul_us"] < found["modelled_us"] < found["no_overlap_us"]
+    assert found["cube_utilisation"] * found["modelled_us"] / found["unfused_matmul_us"] >= 0.95
     assert found["bottleneck"] == "cube M"
 
 
@@ -38,6 +40,23 @@ def test_unified_cores_keep_the_cube_busy(report, soc):
     assert 0.7 <= found["cube_utilisation"] < 1
     assert found["unfused_matmul_us"] < found["modelled_us"]
     assert found["no_overlap_us"] is None
+
+
+def test_cores_that_share_a_panel_do_not_lose_to_the_pair(report, monkeypatch):
+    from tbe_ops.operators.products.profile import ProductCall, fused_and_unfused_us
+
+    fused, unfused = fused_and_unfused_us(ProductCall("gelu_matmul", "Ascend910B2", 512, 4096, 4096))
+    assert fused < unfused / 0.9
+    monkeypatch.setenv("TBE_OPS_VECTOR_CORES", "1")
+    plain = report("profile", "gelu_matmul", "--shape", "512,4096,4096", "--soc", "Ascend910B2")
+    assert plain["unfused_us"] == pytest.approx(unfused) and plain["modelled_us"] > fused
+    assert "vector 2 V" not in plain["utilisation"]
+
+
+def test_the_gated_product_is_profiled_beside_one_activation_kernel(report):
+    found = report("profile", "gated_matmul", *SMALL[1:])
+    assert found["unfused_us"] == found["unfused_activation_us"] + found["unfused_matmul_us"]
+    assert found["utilisation"]["vector 2 V"] > 0
 
 
 def test_decoding_waits_for_the_weight(report):
@@ -132,8 +151,8 @@ def test_the_timeline_and_the_trace(cli, report, tmp_path):
     ("arguments", "message"),
     [
         (("profile", "gated_activation", "--shape", "8,8"), "no timing is claimed for gated_activation"),
-        (("profile", "softmax"), "choose gelu_matmul or rope"),
-        (("tune", "rope"), "cannot tune 'rope'; choose gelu_matmul"),
+        (("profile", "softmax"), "gated_matmul or gelu_matmul or "),
+        (("tune", "rope"), "cannot tune 'rope'; choose "),
         (("profile", "gelu_matmul", "--shape", "8,8"), "is not M,K,N"),
         (("profile", "gelu_matmul", "--shape", "0,8,8"), "positive integer"),
         (("profile", "gelu_matmul", "--shape", "99999999999,1,1"), "past the model's limit"),

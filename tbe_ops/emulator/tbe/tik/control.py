@@ -9,7 +9,7 @@ from tbe_ops.emulator.tbe.tik import expression, footprints, tensor
 from tbe_ops.emulator.tbe.tik.arithmetic import DTYPES, INTEGERS, RANGES
 from tbe_ops.emulator.tbe.tik.calls import U16, Instructions
 from tbe_ops.emulator.tbe.tik.expression import Expr, Integer, code_of, integer_code, truth
-from tbe_ops.emulator.tbe.tik.program import SUBBLOCKS, Allocate, Arm, Branch, Buffer, Loop
+from tbe_ops.emulator.tbe.tik.program import SUBBLOCKS, Allocate, Arm, Branch, Buffer, Call, Loop
 from tbe_ops.emulator.tbe.tik.recorder import CoreAxis, here, not_emulated, only_defaults, require
 from tbe_ops.emulator.tbe.tik_support import CORES_WITHOUT_EMULATED_CUBE, ROUNDING_LETTERS, short_dtype
 
@@ -222,3 +222,11 @@ class ControlCalls(Instructions):
         usable = buffer.is_workspace and buffer.zeroed and buffer.dtype == "int64"
         require(usable, "block_barrier takes an int64 tensor with is_workspace and is_atomic_add")
         self._record("block_barrier", "S", (sync_workspace._operand(),), {}, footprints.element)
+
+    def block_barrier_all(self) -> None:
+        """Every Cube and Vector core waits for all others, through the split chips' own flags."""
+        recorder = self._recorder
+        is_mixed = recorder.chip.cube_vector_split and self._has_cube
+        require(is_mixed, "block_barrier_all needs separate Vector cores, and the core type AiCore", "unsupported")
+        require(recorder.in_multi_core_loop, "block_barrier_all belongs inside a multi-core loop")
+        recorder.emit(Call("block_barrier_all", "S", (), {}, {}, footprints.element, here()))

@@ -11,6 +11,7 @@ from tbe_ops.emulator.tbe.tik.trap import Location, Trap
 
 BLOCK = 32
 SUBBLOCKS = 2  # the Vector cores beside each Cube core of a split chip
+BARRIERS = ("block_barrier", "block_barrier_all")
 CUBE_MEMORIES = frozenset(("L1", "L0A", "L0B", "L0C"))
 Pipe = Literal["S", "V", "M", "MTE1", "MTE2", "MTE3", "FIX"]
 Code = str  # a Python expression over the kernel's variables and the functions of `arithmetic.py`

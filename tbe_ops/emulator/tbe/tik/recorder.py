@@ -106,9 +106,11 @@ class Recorder:
         is_shared_state = call.name in ("set_atomic_add", "block_barrier")
         if self.subblock_scope:
             require(not call.is_cube_side, f"{call.name} needs the Cube core, but a sub-block is a Vector core")
-            if is_shared_state:
+            if is_shared_state or not call.operands:
                 raise not_emulated(f"{call.name} in a sub-block")
-        elif is_shared_state or not (call.is_cube_side or call.result and call.operands[0].buffer.scope == "GM"):
+        elif call.is_cube_side or call.name == "block_barrier_all":
+            pass
+        elif not (call.name == "scalar_load" and call.operands[0].buffer.scope == "GM"):  # every core reads its own
             self.lone_vector_call = self.lone_vector_call or call
 
     def check_assignable(self, scopes: Iterable[Scope]) -> None:
@@ -116,7 +118,9 @@ class Recorder:
         self.check_visible(scopes)
         if self.subblock_scope:
             own = self.scopes[self.scopes.index(self.subblock_scope) :]
-            require(all(scope in own for scope in scopes), "a sub-block cannot set a Scalar that is declared outside it")
+            require(
+                all(scope in own for scope in scopes), "a sub-block cannot set a Scalar that is declared outside it"
+            )
 
     @contextmanager
     def inside(self, body: list[Statement], *, dead: bool = False) -> Iterator[None]:

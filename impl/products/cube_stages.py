@@ -1,4 +1,4 @@
-"""The stages of FusedGeluMatMul on one core. gelu_matmul_kernel.py puts them in order.
+"""The Cube's stages of a product, on one core. kernel.py puts them in order.
 
 In L1, in L0C and in the ring a matrix is a row of strips: [columns / 16][rows][16]. One row of a float16 strip is one
 block, so sizes in rows and sizes in blocks are the same numbers there.
@@ -11,10 +11,9 @@ from typing import NamedTuple
 from tbe import tik
 from tbe.common import platform
 
-from ..idioms.program import FLOAT32_LANES, Integer, Program, Tensor, ceil_div, lane_groups, round_up
+from ..idioms.program import Integer, Program, Tensor, ceil_div, round_up
 from ..idioms.rows import Rows, copy_bursts
-from .gelu_tik import Gelu
-from .tiling import CHUNK_DEPTH, MAX_TILE_COLUMNS, PIECE_ROWS, SIDE, Problem, Tiles, is_split_core
+from .tiling import CHUNK_DEPTH, MAX_TILE_COLUMNS, SIDE, Problem, Tiles
 
 FRACTAL = SIDE * SIDE
 MAX_ND2NZ_PITCH = 65535
@@ -37,36 +36,6 @@ class Place(NamedTuple):
     start: Integer
 
 
-class Activation:
-    """Vector: x → GELU → strips, in L1 or in the ring."""
-
-    # One block more than a strip needs, so that the strips of a repeat fall in different UB banks.
-    _STRIP_PITCH = PIECE_ROWS + 1
-
-    def __init__(self, program: Program, problem: Problem, tiles: Tiles, x: Tensor, rows: Integer) -> None:
-        self._program, self._depth, self._panel_rows = program, problem.depth, tiles.panel_rows
-        self._x = Rows(program, x, problem.depth, rows * problem.depth)
-        self._loaded = program.zeroed_buffer("x_piece", "float16", PIECE_ROWS * CHUNK_DEPTH)
-        self._strips = program.zeroed_buffer("x_strips", "float16", self._STRIP_PITCH * CHUNK_DEPTH)
-        self.gelu = Gelu(program, problem.approximate, PIECE_ROWS * CHUNK_DEPTH)
-
-    def run(self, panel: Span, chunk: Span, target: Place) -> None:
-        """The padding of K becomes zero. Padding rows keep older values, and their products are dropped."""
-        program, pitch = self._program, round_up(chunk.length, SIDE)
-        with program.loop(0, ceil_div(panel.length, PIECE_ROWS)) as piece:
-            top = program.let(piece * PIECE_ROWS)
-            rows = program.minimum(panel.length - top, PIECE_ROWS)
-            offset = (panel.start + top) * self._depth + chunk.start
-            self._x.load_padded(self._loaded, pitch, offset, rows, chunk.length)
-            self.gelu.apply(self._loaded, program.let(ceil_div(rows * pitch, FLOAT32_LANES)))
-            for column, lanes in lane_groups(pitch):  # a repeat rounds 64 values of one row into four strips
-                strips, values = self._strips[column * self._STRIP_PITCH], self.gelu.values[column]
-                program.tik.vconv(lanes, "", strips, values, rows, self._STRIP_PITCH, 1, 1, pitch // 8)
-            burst, pitches = round_up(rows, SIDE), (self._STRIP_PITCH, self._panel_rows)
-            start = target.start + top * SIDE
-            copy_bursts(program, target.tensor, start, self._strips, 0, chunk.fractals, burst, *pitches)
-
-
 class Weight:
     """w → L1, as strips of the matrix that is stored: [K, N], or [N, K] if it is transposed."""
 
@@ -77,7 +46,7 @@ class Weight:
         self.strip_pitch = tiles.tile_columns if problem.transpose_w else CHUNK_DEPTH
         if problem.is_fractal:
             self._load = self._load_fractals
-        elif is_split_core():
+        elif problem.is_split:
             self._load = self._load_converting
         else:
             self._load = self._load_through_ub
@@ -138,7 +107,9 @@ class Cube:
             for side in range(2)
         ]
 
-    def multiply(self, sums: Tensor, left: Place, right: Tensor, panel: Span, chunk: Span, tile: Span) -> None:
+    def multiply(
+        self, sums: Tensor, left: Place, right: Tensor, panel: Span, chunk: Span, tile: Span, is_first: Integer
+    ) -> None:
         """Add one chunk's products to `sums`; the first chunk overwrites them."""
         program = self._program
         row_fractals, strips = program.let(panel.fractals), program.let(tile.fractals)
@@ -151,7 +122,7 @@ class Cube:
             if step:
                 program.tik.mmad(*operands, 1)
                 continue
-            with program.tik.if_scope(chunk.start == 0):  # mmad's accumulate flag must be a constant
+            with program.tik.if_scope(is_first):  # mmad's accumulate flag must be a constant
                 program.tik.mmad(*operands, 0)
             with program.tik.else_scope():
                 program.tik.mmad(*operands, 1)
@@ -182,67 +153,15 @@ class Cube:
             self._program.tik.load2dv1(target, source, 0, fractals, stride, 0, transpose)
 
 
-class Epilogue:
-    """A tile in L0C → plus bias → rows of y."""
-
-    _STRIP_PITCH = 2 * PIECE_ROWS + 1  # in blocks, of which a float32 row has two; one more for the UB banks
-
-    def __init__(
-        self, program: Program, problem: Problem, tiles: Tiles, bias: Tensor | None, y: Tensor, rows: Integer
-    ) -> None:
-        self._program, self._problem, self._tiles = program, problem, tiles
-        self._y = Rows(program, y, problem.columns, rows * problem.columns)
-        self._strips = program.zeroed_buffer("y_strips", "float32", self._STRIP_PITCH * 8 * MAX_TILE_COLUMNS // SIDE)
-        self._bias = program.zeroed_buffer("bias_row", "float32", MAX_TILE_COLUMNS)
-        self._bias_rows = None if bias is None else Rows(program, bias, problem.columns, problem.columns)
-        if problem.bias_dtype == "float16":
-            self._narrow_bias = program.zeroed_buffer("bias_float16", "float16", MAX_TILE_COLUMNS)
-        if problem.out_dtype == "float16":
-            self._rounded = program.buffer("y_rows", "float16", PIECE_ROWS * MAX_TILE_COLUMNS)
-
-    def run(self, sums: Tensor, relay: Place | None, scratch: Tensor, panel: Span, tile: Span) -> None:
-        """On split cores the tile goes to the Vector core through `relay`, in GM. `scratch` takes a float32 piece."""
-        program = self._program
-        if relay:  # fixpipe takes only constant sizes, so it copies all that L0C can hold
-            strips, blocks = self._tiles.tile_columns // SIDE, 2 * self._tiles.panel_rows
-            program.tik.fixpipe(relay.tensor[relay.start], sums, strips, blocks, 0, 0)
-        self._load_bias(tile)
-        with program.loop(0, ceil_div(panel.length, PIECE_ROWS)) as piece:
-            top = program.let(piece * PIECE_ROWS)
-            rows = program.minimum(panel.length - top, PIECE_ROWS)
-            self._fetch(sums, relay, panel, Span(top, rows), tile)
-            self._add_bias_into_rows(scratch, rows)
-            result = scratch
-            if self._problem.out_dtype == "float16":
-                result = self._rounded
-                program.tik.vconv(FLOAT32_LANES, "", result, scratch, rows * (MAX_TILE_COLUMNS // 64), 1, 1, 4, 8)
-            offset = (panel.start + top) * self._problem.columns + tile.start
-            self._y.store(result, MAX_TILE_COLUMNS, offset, rows, tile.length)
-
-    def _load_bias(self, tile: Span) -> None:
-        if self._bias_rows is None:
-            return
-        is_narrow = self._problem.bias_dtype == "float16"
-        loaded = self._narrow_bias if is_narrow else self._bias
-        self._bias_rows.load_padded(loaded, MAX_TILE_COLUMNS, tile.start, 1, tile.length)
-        if is_narrow:
-            self._program.tik.vconv(FLOAT32_LANES, "", self._bias, loaded, MAX_TILE_COLUMNS // 64, 1, 1, 8, 4)
-
-    def _fetch(self, sums: Tensor, relay: Place | None, panel: Span, piece: Span, tile: Span) -> None:
-        """In L0C a strip is as high as the last mmad's rows."""
-        if relay:
-            start, pitches = relay.start + piece.start * SIDE, (2 * SIDE * panel.fractals, self._STRIP_PITCH)
-            copy_bursts(self._program, self._strips, 0, relay.tensor, start, tile.fractals, 2 * piece.length, *pitches)
-        else:
-            gaps = (self._STRIP_PITCH - 2 * SIDE * piece.fractals, panel.fractals - piece.fractals)
-            source = sums[piece.start * SIDE]
-            self._program.tik.tensor_mov(self._strips, source, "m", tile.fractals, piece.fractals, *gaps)
-
-    def _add_bias_into_rows(self, target: Tensor, rows: Integer) -> None:
-        """A repeat takes the same half of one row from each of eight strips."""
-        for strip in range(0, MAX_TILE_COLUMNS // SIDE, 8):
-            for half in (0, 8):
-                column = strip * SIDE + half
-                operands = (target[column], self._strips[strip * self._STRIP_PITCH * 8 + half], self._bias[column])
-                block_strides, row_strides = (2, self._STRIP_PITCH, 2), (MAX_TILE_COLUMNS // 8, 2, 0)
-                self._program.tik.vadd(FLOAT32_LANES, *operands, rows, *block_strides, *row_strides)
+def drain(program: Program, target: Place, sums: Tensor, count: Integer, most: int, rows: int = SIDE) -> None:
+    """L0C → GM: the first `rows` rows of `count` fractals. fixpipe takes only constant sizes, so a bit at a time."""
+    options = (
+        None if target.tensor.dtype == "float32" else {"quantize_params": {"mode": "fp322fp16", "mode_param": None}}
+    )
+    count = program.let(count)
+    for size in (1 << bit for bit in range(most.bit_length())):
+        with program.tik.if_scope(count // size % 2 == 1):
+            first = program.let(count % size)
+            to = target.tensor[target.start + first * (rows * SIDE)]
+            bursts = (1, 2 * rows * size) if rows == SIDE else (size, 2 * rows)  # a float32 row has two blocks
+            program.tik.fixpipe(to, sums[first * FRACTAL], *bursts, 0, 0, options)
