@@ -155,6 +155,8 @@ def example(op_type, dtypes, formats):
         return {"x": (4, 3, 32)}, []
     if op_type == "FusedRope":
         return {"x": (2, 3, 4, 32), "cos": (8, 16), "sin": (8, 16), "positions": (3,)}, []
+    if op_type.endswith("RowNorm"):
+        return {"x": (2, 3, 35), "gamma": (35,), "beta": (35,)}, []
     axes = [1] if formats["x"] == "NC1HWC0" else [2, 3]
     parameter = {"ND": (32,) * len(axes), "NC1HWC0": (1, 32, 1, 1), "FRACTAL_NZ": (32, 32)}[formats["gamma"]]
     if formats["x"] == "FRACTAL_NZ" and formats["gamma"] == "ND":

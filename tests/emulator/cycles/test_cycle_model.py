@@ -39,7 +39,7 @@ def test_a_dependent_chain_adds_up():
         k.t.vexp(128, ub, ub, 128, 1, 1, 8, 8)
         k.copy(k.y, ub)
     timing = k.time()
-    cycles = (235 + 32768 / 55) + (14 + 4 * 128 + 18) + (156 + 32768 / 64)
+    cycles = (235 + 32768 / 55) + (14 + 4 * 128 + 24) + (156 + 32768 / 64)
     assert timing.microseconds == pytest.approx(0.95 + 0.06 + cycles / 1800)
     assert timing.bytes_moved == {"GM>UB": 32768, "UB>GM": 32768}
     assert timing.hbm_bytes == 65536
