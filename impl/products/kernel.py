@@ -18,7 +18,7 @@ from typing import Iterator, NamedTuple
 from tbe import tik
 from tbe.common import platform
 
-from ..idioms.program import Integer, Program, Tensor, ceil_div, round_up
+from ..idioms.program import ITEM_BYTES, Integer, Program, Tensor, ceil_div, round_up
 from ..idioms.rows import copy_bursts
 from .cube_stages import FRACTAL, Cube, Place, Span, Weight, drain
 from .tiling import (
@@ -34,8 +34,11 @@ from .tiling import (
 )
 from .vector_stages import Epilogue, Prologue, VectorCores, tile_dtype
 
-# The next panel is computed in so many shares. With fewer, finished tiles wait for the Vector unit; each refills it.
-MOST_SHARES = 4
+# Should CANN let Cube and Vector only take turns, each turn drains the pipes, so tiles change sides in batches. With
+# fewer tiles than this, it matters more that the stage's loads are spread evenly between the weight's.
+TILES_TO_BATCH = 12
+MOST_SHARES = 4  # in which the next panel is computed, so that it is ready well before its turn
+RELAY_BYTES = 2**20  # of each core, at most
 
 
 class Memory(NamedTuple):
@@ -47,7 +50,7 @@ class Memory(NamedTuple):
     y: Tensor
     ring: list[Tensor]
     shared: list[Tensor]  # first panels that several cores compute together, if any may
-    relays: list[Tensor]  # take finished tiles from the Cube core to the Vector cores
+    relay: list[Tensor]  # on split cores, takes finished tiles from the Cube core to the Vector cores
     partial: list[Tensor]  # a panel's sums over the segments so far, if there are several
 
 
@@ -61,7 +64,7 @@ def build_kernel(problem: Problem, tiles: Tiles, kernel_name: str) -> None:
         length = platform.get_soc_spec("CORE_NUM") * tiles.panel_rows * width
         return [program.workspace(f"{name}_{index}", dtype, length) for index in range(count)]
 
-    relay_count = accumulator_count(tiles) if problem.is_split else 0
+    relay_width = _batch(problem, tiles) * tiles.tile_columns
     partial_width = ceil_div(problem.columns, tiles.tile_columns) * MAX_TILE_COLUMNS
     memory = Memory(
         inputs=[program.argument(name, "float16") for name in problem.inputs],
@@ -70,13 +73,19 @@ def build_kernel(problem: Problem, tiles: Tiles, kernel_name: str) -> None:
         y=program.argument("y", problem.out_dtype),
         ring=workspaces("ring", "float16", round_up(problem.depth, SIDE), 2 if tiles.uses_ring else 0),
         shared=workspaces("shared", "float16", round_up(problem.depth, SIDE) // 2, 1 if may_share else 0),
-        relays=workspaces("relay", tile_dtype(problem, tiles), tiles.tile_columns, relay_count),
+        relay=workspaces("relay", tile_dtype(problem, tiles), relay_width, 1 if problem.is_split else 0),
         partial=workspaces("partial", "float32", partial_width, 1 if segment_count(problem, tiles) > 1 else 0),
     )
     with program.on_each_core() as core:
         Core(program, problem, tiles, memory, core).run()
     inputs = [tensor for tensor in (*memory.inputs, memory.w, memory.bias) if tensor is not None]
     program.build(kernel_name, inputs, [memory.y])
+
+
+def _batch(problem: Problem, tiles: Tiles) -> int:
+    """How many tiles the relay holds. It is even or all of them, so that a tile keeps its accumulator."""
+    tile_bytes = tiles.panel_rows * tiles.tile_columns * ITEM_BYTES[tile_dtype(problem, tiles)]
+    return min(ceil_div(problem.columns, tiles.tile_columns), RELAY_BYTES // tile_bytes // 2 * 2)
 
 
 class Division:
@@ -115,10 +124,11 @@ class Core:
         def own_parts(workspaces: list[Tensor]) -> list[Place]:
             return [Place(each, core * (each.shape[0] // platform.get_soc_spec("CORE_NUM"))) for each in workspaces]
 
-        self._slots, self._relays, self._partial = map(own_parts, (memory.ring, memory.relays, memory.partial))
+        self._slots, self._relay, self._partial = map(own_parts, (memory.ring, memory.relay, memory.partial))
         panel_start = core // column_parts * (tiles.panel_rows * round_up(problem.depth, SIDE))
         self._shared, self._share = [Place(each, panel_start) for each in memory.shared], core % column_parts
         self._reads_shared = program.let(0)
+        self._direct_rows = 0 if problem.bias_dtype or problem.columns % SIDE else 1  # of a panel that needs no relay
         tile_length = tiles.panel_rows * tiles.tile_columns
         self._sums = buffers("sums", "float32", tile_length, tik.scope_cc, accumulator_count(tiles))
         self._right = buffers("w_chunk", "float16", CHUNK_DEPTH * tiles.tile_columns, tik.scope_cbuf)
@@ -149,7 +159,11 @@ class Core:
 
     def _run_through_ring(self) -> None:
         program, tile_count = self._program, self._column_tiles.count
-        shares = program.minimum(tile_count, MOST_SHARES)
+        batch = program.let(_batch(self._problem, self._tiles))
+        with program.tik.if_scope(tile_count < TILES_TO_BATCH):
+            batch.set_as(len(self._sums))
+        batches = program.let(ceil_div(tile_count, batch))
+        shares = program.minimum(batches, MOST_SHARES)
         for shared in self._shared:
             with program.tik.if_scope(self._sharers > 1):
                 self._compute_share(self._panels.part(0), shared, self._share, self._sharers)
@@ -159,14 +173,20 @@ class Core:
             self._lead(self._panels.part(0), self._slots[0], 0)
         for index, (slot, next_slot) in program.in_turn(self._panels.count, [self._slots, self._slots[::-1]]):
             panel = self._panels.part(index)
-            for tile_index, place in program.in_turn(tile_count, range(len(self._sums))):
-                tile = self._column_tiles.part(tile_index)
-                with program.tik.if_scope(tik.any(index > 0, self._sharers > 1, tile_index >= len(self._sums))):
-                    self._follow(place, panel, slot, 0, tile)
-                # The Vector unit works in order. This share comes first, so that it does not wait for the tile.
-                with program.tik.if_scope(tik.all(index + 1 < self._panels.count, tile_index < shares)):
-                    self._compute_share(self._panels.part(index + 1), next_slot, tile_index, shares)
-                self._write(place, panel, tile)
+            with program.loop(0, batches) as batch_index:
+                first = program.let(batch_index * batch)
+                count = program.minimum(tile_count - first, batch)
+                for number, place in program.in_turn(count, range(len(self._sums))):
+                    tile = self._column_tiles.part(first + number)
+                    with program.tik.if_scope(tik.any(index > 0, self._sharers > 1, first + number >= len(self._sums))):
+                        self._follow(place, panel, slot, 0, tile)
+                    self._empty(self._sums[place], number, panel, tile)
+                # The Vector unit works in order. This share comes first, so that it does not wait for the tiles.
+                with program.tik.if_scope(index + 1 < self._panels.count):
+                    self._compute_share(self._panels.part(index + 1), next_slot, batch_index, shares)
+                if self._relay:
+                    with program.tik.if_scope(panel.length != self._direct_rows), program.loop(0, count) as number:
+                        self._epilogue.run(self._relayed(number), panel, self._column_tiles.part(first + number))
             self._reads_shared.set_as(0)
 
     def _lead(self, panel: Span, home: Place, segment: Integer) -> None:
@@ -225,23 +245,22 @@ class Core:
         self._weight.load(self._right[side], chunk, tile)
         self._cube.multiply(sums, left, self._right[side], panel, chunk, tile, is_first)
 
-    def _write(self, place: int, panel: Span, tile: Span) -> None:
-        program, problem, sums = self._program, self._problem, self._sums[place]
-
-        def relay() -> None:
-            most = self._tiles.panel_rows * self._tiles.tile_columns // FRACTAL
-            drain(program, self._relays[place], sums, panel.fractals * tile.fractals, most)
-            self._epilogue.run(self._relays[place], panel, tile)
-
-        if not problem.is_split:
+    def _empty(self, sums: Tensor, number: Integer, panel: Span, tile: Span) -> None:
+        """Free an accumulator of the tile that has this number in its batch."""
+        program = self._program
+        if not self._relay:
             self._epilogue.run(Place(sums, 0), panel, tile)
-        elif problem.bias_dtype or problem.columns % SIDE:
-            relay()
-        else:
-            with program.tik.if_scope(panel.length == 1):
-                self._epilogue.store_one_row(sums, panel, tile)
+            return
+        with program.tik.if_scope(panel.length != self._direct_rows):
+            most = self._tiles.panel_rows * self._tiles.tile_columns // FRACTAL
+            drain(program, self._relayed(number), sums, panel.fractals * tile.fractals, most)
+        if self._direct_rows:
             with program.tik.else_scope():
-                relay()
+                self._epilogue.store_one_row(sums, panel, tile)
+
+    def _relayed(self, number: Integer) -> Place:
+        ((tensor, start),) = self._relay
+        return Place(tensor, start + number * (self._tiles.panel_rows * self._tiles.tile_columns))
 
     def _at(self, panel: Place, offset: Integer) -> Place:
         return Place(panel.tensor, panel.start + offset * self._tiles.panel_rows)
