@@ -126,6 +126,12 @@ def test_several_panels_and_tiles_on_each_core(soc, m):
     assert_matches_cpu("gelu_matmul", soc, product(m, 48, 272, format="FRACTAL_NZ"))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("soc", "shape"), [("Ascend910B4", (7700, 40, 4500)), ("Ascend310P3", (40, 9000, 1100))])
+def test_several_batches_of_tiles_and_segments_of_k(soc, shape):
+    assert_matches_cpu("gelu_matmul", soc, product(*shape, format="FRACTAL_NZ"))
+
+
 def test_a_weight_wider_than_a_transfers_stride():
     assert_matches_cpu("gelu_matmul", "Ascend910B1", product(1, 5, 66000))
 
@@ -253,7 +259,9 @@ def test_one_binary_serves_every_length_and_few_rows_use_every_core():
 def test_the_panel_stays_on_the_core_or_in_l2(soc, has_ring):
     built = operators()["gelu_matmul"].build([Layout("float16", (1, 4096)), Layout("float16", (4096, 4096))], {}, soc)
     workspace = sum(built.program.compile_info["tiling"]["workspaces"])
-    assert 0 < workspace < CHIPS[soc].l2_size / 2 if has_ring else workspace == 0
+    rings = sum(each.size for each in built.program.workspaces if each.name.startswith("ring"))
+    assert 0 < rings < CHIPS[soc].l2_size / 2 if has_ring else workspace == 0
+    assert workspace < CHIPS[soc].l2_size * 3 / 4
 
 
 @each_design

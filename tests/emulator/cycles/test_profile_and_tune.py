@@ -151,7 +151,7 @@ def test_the_timeline_and_the_trace(cli, report, tmp_path):
     ("arguments", "message"),
     [
         (("profile", "gated_activation", "--shape", "8,8"), "no timing is claimed for gated_activation"),
-        (("profile", "softmax"), "gated_matmul or gelu_matmul or "),
+        (("profile", "softmax"), "gelu_matmul or gated_matmul"),
         (("tune", "rope"), "cannot tune 'rope'; choose "),
         (("profile", "gelu_matmul", "--shape", "8,8"), "is not M,K,N"),
         (("profile", "gelu_matmul", "--shape", "0,8,8"), "positive integer"),
