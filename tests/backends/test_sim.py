@@ -270,14 +270,14 @@ def test_every_kind_of_tiling_gives_the_same_result(soc, tmp_path, monkeypatch):
     with emulate(soc):
         tiling = load_impl("products.tiling")
         problem = tiling.Problem((-1, 330), 200, transpose_w=True)
-        fitting = tiling.candidates(problem)
+        key, fitting = problem.key, tiling.candidates(problem)
     for index, tiles in enumerate([*fitting[:: len(fitting) // 4 | 1], fitting[-1]]):
         path = tmp_path / f"{index}.json"
-        path.write_text(json.dumps({"version": 1, "tilings": {problem.key: tiles._asdict()}}))
+        path.write_text(json.dumps({"version": 1, "tilings": {key: tiles._asdict()}}))
         monkeypatch.setenv("TBE_OPS_TUNING", str(path))
         assert_matches_cpu("gelu_matmul", soc, arguments)
 
-    path.write_text(json.dumps({"version": 1, "tilings": {problem.key: {**tiles._asdict(), "panel_rows": 4096}}}))
+    path.write_text(json.dumps({"version": 1, "tilings": {key: {**tiles._asdict(), "panel_rows": 4096}}}))
     with pytest.raises(ops.ArgumentError, match="does not fit"):
         ops.gelu_matmul(**arguments, backend="sim", soc=soc)
 
