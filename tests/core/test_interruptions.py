@@ -31,8 +31,8 @@ sys.meta_path.insert(0, Finder())
 sys.addaudithook(lambda event, _: event == "subprocess.Popen" and reach("cc"))
 
 def compute():
-    y = ops.rms_norm(np.array([[3, 4]], "float32"), backend=backend)
-    np.testing.assert_allclose(y, [[0.8485, 1.1314]], atol=1e-4)
+    y = ops.rms_norm(np.array([[3, 3], [4, 4]], "float32"), axis=0, backend=backend)  # in the DSL on a chip too
+    np.testing.assert_allclose(y[:, 0], [0.8485, 1.1314], atol=1e-4)
 """
 
 INTERRUPT = """

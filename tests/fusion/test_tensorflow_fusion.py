@@ -281,9 +281,9 @@ def test_only_what_the_chip_runs(fused, soc, dtype, count):
 
 
 def test_a_wrong_node_fails_verification_and_is_not_written(tmp_path, monkeypatch):
-    def with_wrong_axes(graph_def, fusions, outputs):
+    def with_wrong_axes(graph_def, fusions, *others):
         wrong = [dataclasses.replace(each, attributes={**each.attributes, "axes": [-2]}) for each in fusions]
-        rewrite(graph_def, wrong, outputs)
+        rewrite(graph_def, wrong, *others)
 
     monkeypatch.setattr("tbe_ops.fusion.tensorflow.rewrite", with_wrong_axes)
     output = tmp_path / "fused.pb"
