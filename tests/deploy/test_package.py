@@ -254,6 +254,7 @@ with pytest.raises(tf.errors.UnimplementedError, match="FusedRmsNorm was not tak
 """
 
 
+@pytest.mark.slow
 def test_tensorflow_compiles_and_loads_the_declarations(vendor, tmp_path):
     """In another process, since TensorFlow takes an operator's declaration only once."""
     moved = shutil.copytree(vendor, tmp_path / "a package")

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 import tbe_ops as ops
 from tbe_ops.native import cache
@@ -62,6 +63,7 @@ def run(program, folder, **variables):
     )
 
 
+@pytest.mark.slow
 def test_a_saved_graph_opens_in_a_later_release_after_the_cache_was_emptied(tmp_path, monkeypatch):
     rng = np.random.default_rng(0)
     x, w = (rng.normal(size=shape).astype("float32") for shape in [(2, 32, 3, 8), (5, 8)])

@@ -125,6 +125,7 @@ assert not {"tvm", "torch", "mindspore"} & set(sys.modules)
 """
 
 
+@pytest.mark.slow
 def test_saved_models_reload_in_a_new_process_with_a_cold_cache(ops, tmp_path):
     model, x = block(ops), tf.constant(normal(3, 9, 16))
     model.save(tmp_path / "model.keras")
