@@ -262,6 +262,9 @@ def test_the_panel_stays_on_the_core_or_in_l2(soc, has_ring):
     rings = sum(each.size for each in built.program.workspaces if each.name.startswith("ring"))
     assert 0 < rings < CHIPS[soc].l2_size / 2 if has_ring else workspace == 0
     assert workspace < CHIPS[soc].l2_size * 3 / 4
+    if has_ring:  # a long product goes over its rings, its relay and the weight again and again
+        (relay,) = (each.size for each in built.program.workspaces if each.name.startswith("relay"))
+        assert rings + relay + 2 * 4096 * 4096 <= CHIPS[soc].l2_size
 
 
 @each_design

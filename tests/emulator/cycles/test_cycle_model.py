@@ -45,6 +45,24 @@ def test_a_dependent_chain_adds_up():
     assert timing.hbm_bytes == 65536
 
 
+def test_a_store_pays_one_write_back_even_where_a_load_left_the_packet_in_l2():
+    with kernel() as k:
+        ub = k.buffer("ub")
+        k.copy(ub, k.y)
+        k.copy(k.y, ub)
+        k.copy(k.y, ub)
+    assert k.time().hbm_bytes == 32768 + 32768
+
+
+def test_nothing_overlaps_a_barrier():
+    with kernel(cores=2) as k:
+        k.copy(k.buffer("ub"), k.x)
+        k.t.block_barrier_all()
+        k.copy(k.buffer("l1", k.tik.scope_cbuf), k.x)
+    before, *_, after = k.time().events
+    assert after.start - before.end == pytest.approx(156 + 235)
+
+
 def test_a_second_buffer_lets_the_pipes_overlap():
     def time(threads):
         with kernel(size=32 * PIECE) as k, k.t.for_range(0, 32, thread_num=threads) as index:

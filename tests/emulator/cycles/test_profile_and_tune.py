@@ -27,7 +27,9 @@ def report(cli):
 def test_the_flagship_meets_its_targets_and_stays_below_the_ceiling(report):
     found = report("profile", *FLAGSHIP, "--soc", "Ascend910B2")
     assert 0.88 <= found["cube_utilisation"] < 1
-    assert found["speedup"] >= 1.11
+    assert 1.11 <= found["speedup"] <= 1.15
+    # The ceiling of 1.13 is for a GELU of 390 µs. Only the modelled GELU's longer time may take the gain past it.
+    assert (390 + found["unfused_matmul_us"]) / found["modelled_us"] <= 1.13
     # The most is to hide GELU wholly, and the pair's matmul must itself be near the Cube's peak.
     assert 0.99 * found["unfused_matmul_us"] < found["modelled_us"] < found["no_overlap_us"]
     assert found["cube_utilisation"] * found["modelled_us"] / found["unfused_matmul_us"] >= 0.95
