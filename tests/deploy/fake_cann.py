@@ -9,6 +9,7 @@ import json
 import os
 import shutil
 import sys
+import sysconfig
 import tempfile
 import textwrap
 from pathlib import Path
@@ -18,7 +19,8 @@ import pytest
 from tbe_ops.core.declarations import packaged_declarations
 from tbe_ops.deploy.package import LIBRARIES, write_package
 
-_SYSTEM_PATH = os.environ["PATH"]
+# With `tbe-ops` on it, as in an activated environment: a dry run's script calls that.
+_SYSTEM_PATH = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
 _TOOLS = Path(__file__).with_name("fake_tools")
 
 # Links an empty library with the options that build.sh gives, since the sources need CANN's headers.
