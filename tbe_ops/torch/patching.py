@@ -1,30 +1,14 @@
 """Putting the operators into a model that exists."""
 
 import sys
-from collections import Counter
-from dataclasses import dataclass, field
 
 from torch import nn
 
 from tbe_ops.core.errors import ArgumentError
+from tbe_ops.core.patch_report import PatchReport
 from tbe_ops.torch.layers import LayerNorm, RMSNorm
 from tbe_ops.torch.swap import Swap
 from tbe_ops.torch.tensors import device_error
-
-
-@dataclass(frozen=True)
-class PatchReport:
-    """By the names of `named_modules`: the operator type that now does a layer's work, or why none does."""
-
-    swapped: dict[str, str] = field(default_factory=dict)
-    skipped: dict[str, str] = field(default_factory=dict)
-
-    def __str__(self) -> str:
-        counts = ", ".join(f"{count} {op_type}" for op_type, count in sorted(Counter(self.swapped.values()).items()))
-        return "\n".join(
-            [f"Swapped in {counts or 'nothing'}", *(f"Left {n}: {why}" for n, why in self.skipped.items())]
-        )
-
 
 _STOCK_SWAPS = {nn.LayerNorm: Swap(LayerNorm, {"": "FusedLayerNorm"}), nn.RMSNorm: Swap(RMSNorm, {"": "FusedRmsNorm"})}
 
