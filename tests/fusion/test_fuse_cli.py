@@ -11,7 +11,7 @@ import onnx
 import pytest
 from onnx_support import write
 
-from tbe_ops.fusion.report import compare
+from tbe_ops.fusion.verification import compare
 from tbe_ops.operators.products import onnx_patterns as gelu_matmul
 
 ROWS = "(float[B, 64] x) => (float[B, 64] y)"

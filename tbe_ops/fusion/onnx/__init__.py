@@ -8,12 +8,14 @@ from onnxscript import ir
 
 from tbe_ops.core.declarations import UNKNOWN, packaged_declarations
 from tbe_ops.core.errors import ArgumentError
-from tbe_ops.fusion.onnx import shapes, storage
+from tbe_ops.fusion.onnx import storage
 from tbe_ops.fusion.onnx.already_fused import FusedOnnxModel, attributes_of, take_form
 from tbe_ops.fusion.onnx.functions import add_functions
+from tbe_ops.fusion.onnx.reading import read
 from tbe_ops.fusion.onnx.rewriting import rewrite
-from tbe_ops.fusion.report import TOLERANCES, AlreadyFusedError, NearMiss, Report
+from tbe_ops.fusion.report import AlreadyFusedError, NearMiss, Report
 from tbe_ops.fusion.support import reported_type
+from tbe_ops.fusion.verification import TOLERANCES
 from tbe_ops.patterns.onnx.replacement import DOMAIN
 
 _NEWEST_FOR_ATC = 18  # where CANN's published parsers for standard operators stop
@@ -53,17 +55,7 @@ def _describe(model: ir.Model, nodes: list[ir.Node], near_misses: list[NearMiss]
 
 
 def _read(path: Path) -> ir.Model:
-    """With its local functions inlined, since patterns cross them and ATC cannot read them."""
-    try:
-        model = storage.load(path)
-        if model.functions:
-            ir.passes.common.InlinePass()(model)
-        model.graph.sort()
-        shapes.infer(model)
-    except (ArgumentError, MemoryError):
-        raise
-    except Exception as error:  # protobuf, onnx and its IR each have their own
-        raise ArgumentError(f"{path} is damaged or is not an ONNX model: {error.__cause__ or error}") from None
+    model = read(path)
     our_types = {declaration.op_type for declaration in packaged_declarations().values()}
     if any(node.domain == DOMAIN for node in model.graph.all_nodes()):
         raise ArgumentError(f"{path} has nodes from {DOMAIN} without their functions; give the original model")

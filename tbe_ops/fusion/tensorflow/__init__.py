@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 from tbe_ops.core.files import replacing
-from tbe_ops.fusion.report import TOLERANCES, Report
+from tbe_ops.fusion.report import Report
 from tbe_ops.fusion.tensorflow.graph_def import (
     drop_idle_control_edges,
     import_graph,
@@ -16,6 +16,7 @@ from tbe_ops.fusion.tensorflow.graph_def import (
 from tbe_ops.fusion.tensorflow.nodes import rewrite
 from tbe_ops.fusion.tensorflow.search import Search
 from tbe_ops.fusion.tensorflow.verify import compare_graphs
+from tbe_ops.fusion.verification import TOLERANCES
 
 
 def fuse_graph_def(model: Path, output: Path, *, target: str, soc: str | None, verify: bool) -> Report:

@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from tbe_ops.core.errors import ArgumentError
-from tbe_ops.fusion.report import Verification, check_sample_size, compare
 from tbe_ops.fusion.tensorflow.graph_def import GraphDef, import_graph, read, read_inputs, sinks
+from tbe_ops.fusion.verification import Verification, check_sample_size, compare
 
 _UNKNOWN_BATCH, _UNKNOWN_LENGTH = 2, 7
 _PREFIX = "model"
