@@ -144,6 +144,7 @@ class Declaration:
     # It has their tensors and attributes too, and takes their place where sizes are open and the chip supports it.
     # It is packaged, but has no public function.
     form_of: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    variant_of: str = ""  # the operator that this one adds a step to; `fuse` counts and selects it with that one
     op_info: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # further groups of CANN's op info
 
     def __post_init__(self) -> None:

@@ -18,7 +18,7 @@ _FORMATS += [(x, parameters) for x in ("NC1HWC0", "FRACTAL_NZ") for parameters i
 _LAYER_EPSILON, _RMS_EPSILON = 1e-5, 1e-6
 
 
-def _norm(op_type: str, name: str, doc: str, inputs: list[Input], epsilon: float) -> Declaration:
+def _norm(op_type: str, name: str, doc: str, inputs: list[Input], epsilon: float, variant_of: str = "") -> Declaration:
     outputs = [Output("y", "x"), Output("sum", "x")] if _RESIDUAL in inputs else [Output("y", "x")]
     return Declaration(
         op_type,
@@ -33,6 +33,7 @@ def _norm(op_type: str, name: str, doc: str, inputs: list[Input], epsilon: float
             for x, parameters in _FORMATS
         ],
         works_in_place=True,
+        variant_of=variant_of,
         op_info={"dynamicFormat": {"flag": "true"}},
     )
 
@@ -64,6 +65,7 @@ ADD_LAYER_NORM = _norm(
     "`layer_norm` of x + residual, and that sum. The sum is normalised before it is rounded.",
     [_X, _RESIDUAL, _GAMMA, _BETA],
     _LAYER_EPSILON,
+    variant_of=LAYER_NORM.name,
 )
 ADD_RMS_NORM = _norm(
     "FusedAddRmsNorm",
@@ -71,6 +73,7 @@ ADD_RMS_NORM = _norm(
     "`rms_norm` of x + residual, and that sum. The sum is normalised before it is rounded.",
     [_X, _RESIDUAL, _GAMMA],
     _RMS_EPSILON,
+    variant_of=RMS_NORM.name,
 )
 
 
@@ -85,6 +88,7 @@ def _row_form(op_type: str, name: str, layer: Declaration, rms: Declaration) -> 
         formats=[{}],
         has_tiling=True,
         form_of={layer.name: {"centre": True}, rms.name: {"centre": False}},
+        variant_of="",
         op_info={},
     )
 

@@ -17,6 +17,7 @@ from tbe_ops.core.chips import Chip, find_chip
 from tbe_ops.core.declarations import packaged_declarations
 from tbe_ops.core.errors import ArgumentError
 from tbe_ops.core.files import writable
+from tbe_ops.core.input_shapes import compiled_shapes, complete_shapes, parse_shapes
 from tbe_ops.deploy import atc
 from tbe_ops.deploy.plain_paths import ATC_PATH_RULE, atc_reads, atc_writes, plain_temporary_folder
 
@@ -62,7 +63,7 @@ def convert(
     from tbe_ops.fusion.fused_nodes import check_fused_nodes
     from tbe_ops.fusion.report import AlreadyFusedError
 
-    chip, given = find_chip(soc), atc.parse_shapes(shapes)
+    chip, given = find_chip(soc), parse_shapes(shapes)
     atc.check_extra(extra)
     if output.name and output.suffix != ".om":
         output = output.with_name(f"{output.name}.om")
@@ -83,10 +84,10 @@ def convert(
         except AlreadyFusedError as error:  # by `tbe-ops fuse`, or exported from our layers
             report, fused = error.report, error.fused
         options = [*atc.shape_options(report.inputs, given, dynamic_dims), *atc.precision_options(extra), *extra]
-        compiled_shapes = atc.compiled_shapes(report.inputs, given, dynamic_dims)
-        is_open = any(-1 in shape for shape in compiled_shapes[0].values())
+        compiled = compiled_shapes(complete_shapes(report.inputs, given), dynamic_dims)
+        is_open = any(-1 in shape for shape in compiled[0].values())
         if fused:
-            nodes = [node for each in compiled_shapes for node in fused.nodes(each)]
+            nodes = [node for each in compiled for node in fused.nodes(each)]
             report.warnings += check_fused_nodes(model, nodes, chip, atc.roundings(extra))
             has_forms = is_open and fused.choose_forms(chip.name)
             if has_forms or (is_open and fused.loses_sizes()):

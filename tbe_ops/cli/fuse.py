@@ -2,14 +2,18 @@
 
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import click
 
 from tbe_ops import fusion as graph
+from tbe_ops.cli.fusion_options import fusion_options
 from tbe_ops.cli.output import FAILED, OutputFile, json_option, print_json, print_table
+from tbe_ops.core.chips import find_chip
 from tbe_ops.core.errors import ArgumentError
 from tbe_ops.core.files import writable
 from tbe_ops.fusion.fused_nodes import check_well_formed
+from tbe_ops.fusion.options import DTYPES, Options
 from tbe_ops.fusion.report import AlreadyFusedError
 
 
@@ -20,21 +24,21 @@ from tbe_ops.fusion.report import AlreadyFusedError
     "--for", "target", type=click.Choice(graph.TARGETS), default="atc", show_default=True, help="What will read it."
 )
 @click.option("--soc", metavar="CHIP", help="Fuse only what this chip can run, in its fastest form.")
-@click.option("--verify", is_flag=True, help="Run both models on the CPU, and write the output only if they agree.")
+@click.option("--dtype", type=click.Choice(DTYPES), help="Run a float32 model's fused products in this dtype.")
+@fusion_options
 @click.option(
     "--keep-fused",
     is_flag=True,
     help="If it has our nodes already, only state the sizes that ATC would lose, and take the forms of --soc.",
 )
 @json_option
-def fuse(
-    model: Path, output: Path, target: str, soc: str | None, verify: bool, keep_fused: bool, as_json: bool
-) -> None:
+def fuse(model: Path, output: Path, soc: str | None, keep_fused: bool, as_json: bool, **settings: Any) -> None:
     """Put the fused operators into an ONNX model or a frozen TensorFlow graph."""
-    if keep_fused and (verify or target != "atc"):
+    options = Options(soc=None if soc is None else find_chip(soc).name, **settings)
+    if keep_fused and (options.verify or options.target != "atc"):
         raise ArgumentError("--keep-fused goes only with --for atc, and not with --verify")
     try:
-        report = graph.fuse(model, output, target=target, soc=soc, verify=verify)
+        report = graph.fuse_with(model, output, options)
     except AlreadyFusedError as error:
         if not keep_fused:
             raise

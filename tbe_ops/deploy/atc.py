@@ -3,16 +3,15 @@
 import itertools
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from tbe_ops.core.chips import Chip
 from tbe_ops.core.errors import ArgumentError, ToolchainError
 from tbe_ops.core.files import replacing
+from tbe_ops.core.input_shapes import DeclaredShapes, Shapes, complete_shapes, format_shapes, parse_choices
 from tbe_ops.deploy.diagnosis import explain, summarise
 from tbe_ops.deploy.toolkit import run_tool
-
-Shapes = dict[str, list[str]]  # a size is a number, -1, or a range such as 1~8
 
 _FRAMEWORKS = {"onnx": 5, "tensorflow": 3}
 _OWN_OPTIONS = {
@@ -23,8 +22,6 @@ _OWN_OPTIONS = {
     "input_shape": "--input-shape",
     "dynamic_dims": "--dynamic-dims",
 }
-_SIZE = re.compile(r"-1|[0-9]+(~[0-9]+)?")
-_MOST_CHOICES = 100
 
 # Precision modes, as in the graph engine's sub_ops_store.cc. Our op info's precision_reduce=false puts the operators on
 # its black list, which the mixed modes and force_fp32 do not round.
@@ -34,23 +31,6 @@ _NEVER_ROUNDING = {
 }
 _NEVER_TO_FLOAT16 = {*_NEVER_ROUNDING, "allow_fp32_to_bf16"}
 _NEVER_TO_BFLOAT16 = {*_NEVER_ROUNDING, "allow_fp32_to_fp16"}
-
-
-def parse_shapes(texts: Sequence[str]) -> Shapes:
-    """From ATC's own notation, `ids:1,128;mask:1,128`. A name may hold colons."""
-    shapes: Shapes = {}
-    for item in _items(";".join(texts), ";"):
-        name, _, sizes = (part.strip() for part in item.rpartition(":"))
-        if not name or not all(map(_SIZE.fullmatch, _items(sizes, ","))):
-            raise ArgumentError(
-                f"--input-shape is {item!r}; write NAME:SIZES, such as ids:1,128, ids:-1,128 or ids:1~8,128"
-            )
-        if name in shapes:
-            raise ArgumentError(f"--input-shape gives {name!r} twice")
-        if any(int(low) > int(high) for low, high in re.findall("([0-9]+)~([0-9]+)", sizes)):
-            raise ArgumentError(f"--input-shape is {item!r}; write a range with its smaller size first")
-        shapes[name] = _items(sizes, ",")
-    return shapes
 
 
 def check_extra(options: Sequence[str]) -> None:
@@ -77,35 +57,20 @@ def roundings(extra: Sequence[str]) -> list[tuple[str, str]]:
     return allowed + ([] if mode in _NEVER_TO_BFLOAT16 else [("float32", "bfloat16")])
 
 
-def compiled_shapes(
-    inputs: Mapping[str, Sequence[int] | None], given: Shapes, dynamic_dims: str | None
-) -> list[dict[str, list[int]]]:
-    """Each set of input shapes that ATC compiles for, with -1 for what stays open. Call `shape_options` first."""
-    shapes = {name: _resolve(name, declared, given.get(name)) for name, declared in inputs.items()}
-    found = []
-    for choice in _items(dynamic_dims or "-1", ";"):
-        values = itertools.cycle(_items(choice, ","))
-        found.append(
-            {name: [int(size if size.isdigit() else next(values)) for size in shape] for name, shape in shapes.items()}
-        )
-    return found
-
-
-def shape_options(inputs: Mapping[str, Sequence[int] | None], given: Shapes, dynamic_dims: str | None) -> list[str]:
+def shape_options(inputs: DeclaredShapes, given: Shapes, dynamic_dims: str | None) -> list[str]:
     """ATC's options for a model's inputs. Sizes that neither the model nor `given` fixes stay open."""
-    if unknown := [name for name in given if name not in inputs]:
-        raise ArgumentError(f"--input-shape names {unknown[0]!r}; the model's inputs are {', '.join(inputs)}")
-    shapes = {name: _resolve(name, declared, given.get(name)) for name, declared in inputs.items()}
-    sizes = [size for shape in shapes.values() for size in shape]
-    if not given and "-1" not in sizes and dynamic_dims is None:
+    shapes = complete_shapes(inputs, given)
+    if rankless := [name for name in inputs if name not in shapes]:
+        name = rankless[0]
+        raise ArgumentError(f"the model does not give the rank of {name!r}; add --input-shape {name}:SIZES")
+    if not given and not any("-1" in shape for shape in shapes.values()) and dynamic_dims is None:
         return []
     if unwritable := [name for name in shapes if ";" in name]:
         raise ArgumentError(f"ATC cannot be given the shape of {unwritable[0]!r}, as its name has a semicolon")
-    options = ["--input_shape=" + ";".join(f"{name}:{','.join(shape)}" for name, shape in shapes.items())]
+    options = [f"--input_shape={format_shapes(shapes)}"]
     if dynamic_dims is not None:
-        if any("~" in size for size in sizes):
-            raise ArgumentError("--dynamic-dims does not go with a range in --input-shape; write -1 there")
-        options += ["--input_format=ND", f"--dynamic_dims={_choices(dynamic_dims, shapes, sizes.count('-1'))}"]
+        choices = ";".join(map(",".join, parse_choices(dynamic_dims, shapes)))
+        options += ["--input_format=ND", f"--dynamic_dims={choices}"]
     return options
 
 
@@ -159,39 +124,3 @@ def _move(source: Path, target: Path) -> None:
 def _flag_name(option: str) -> str:
     """ATC reads -soc-version as --soc_version. A value on its own gives ""."""
     return option.partition("=")[0].lstrip("-").replace("-", "_") if option.startswith("-") else ""
-
-
-def _resolve(name: str, declared: Sequence[int] | None, given: list[str] | None) -> list[str]:
-    if declared is None:
-        if given is None:
-            raise ArgumentError(f"the model does not give the rank of {name!r}; add --input-shape {name}:SIZES")
-        return given
-    if given is None:
-        return [str(size) for size in declared]
-    if len(given) != len(declared) or any(a != -1 and str(a) != b for a, b in zip(declared, given, strict=True)):
-        raise ArgumentError(f"--input-shape gives {name!r} as {','.join(given)}, but the model has {list(declared)}")
-    return given
-
-
-def _choices(text: str, shapes: Shapes, open_sizes: int) -> str:
-    if not open_sizes:
-        raise ArgumentError("--dynamic-dims is given, but no input has an open size (-1)")
-    choices = [_items(choice, ",") for choice in _items(text, ";")]
-    for choice in choices:
-        if len(choice) != open_sizes or not all(re.fullmatch("[1-9][0-9]*", size) for size in choice):
-            where = ", ".join(f"{name}:{','.join(shape)}" for name, shape in shapes.items() if "-1" in shape)
-            raise ArgumentError(
-                f"--dynamic-dims has the choice {','.join(choice)!r}; "
-                f"it needs {open_sizes} positive sizes, one for each -1 in {where}"
-            )
-    distinct = list(dict.fromkeys(map(",".join, choices)))
-    if not 2 <= len(distinct) <= _MOST_CHOICES:
-        raise ArgumentError(
-            f"--dynamic-dims needs 2 to {_MOST_CHOICES} different choices, such as '1,128;8,512', and has "
-            f"{len(distinct)}; for one shape use --input-shape"
-        )
-    return ";".join(distinct)
-
-
-def _items(text: str, separator: str) -> list[str]:
-    return [item.strip() for item in text.split(separator) if item.strip()]

@@ -1,6 +1,7 @@
 """Putting this pack's operators into ONNX models and frozen TensorFlow graphs."""
 
 import os
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -8,7 +9,9 @@ from types import ModuleType
 from tbe_ops.core.chips import find_chip
 from tbe_ops.core.errors import ArgumentError, ToolchainError
 from tbe_ops.core.files import file_path, writable
+from tbe_ops.core.input_shapes import parse_shapes
 from tbe_ops.fusion.model_files import framework_of
+from tbe_ops.fusion.options import Options, operator_names
 from tbe_ops.fusion.report import NearMiss, Report
 from tbe_ops.fusion.verification import Verification
 
@@ -27,17 +30,41 @@ def fuse(
     target: str = "atc",
     soc: str | None = None,
     verify: bool = False,
+    only: str | Iterable[str] | None = None,
+    skip: str | Iterable[str] | None = None,
+    force: bool = False,
+    dtype: str | None = None,
+    input_shape: str | Sequence[str] | Mapping[str, Sequence[int | str]] | None = None,
+    inputs: str | os.PathLike[str] | None = None,
 ) -> Report:
     """Write `model`, an ONNX file or a frozen GraphDef, to `output` with our operators in place of their patterns.
 
-    `target` is what will read the result: "atc", "onnxruntime" or "tensorflow". With `soc`, only what that chip runs
-    is fused. With `verify`, both models are run; if they differ, `report.verification.passed` is false and nothing
-    is written.
+    `target` is what will read the result: "atc", "onnxruntime" or "tensorflow". `only` and `skip` name operators by
+    their functions. With `soc`, only what that chip runs is fused, and nothing that is modelled to lose, unless
+    `force`. `dtype="float16"` runs a float32 model's fused products in float16. `input_shape`, such as
+    `{"ids": (1, 128)}` or "ids:1,128", gives the sizes to decide and verify at; the output keeps its open sizes.
+
+    With `verify`, both models are run, on the arrays of the .npz file `inputs` if it is given. If they differ,
+    `report.verification.passed` is false and nothing is written.
     """
-    model, output = Path(model), file_path(output)
-    if target not in TARGETS:
+    options = Options(
+        target=target,
+        soc=None if soc is None else find_chip(soc).name,
+        verify=verify,
+        only=operator_names(only),
+        skip=operator_names(skip),
+        force=force,
+        dtype=dtype,
+        input_shape=parse_shapes(input_shape or ()),
+        inputs=None if inputs is None else Path(inputs),
+    )
+    return fuse_with(Path(model), file_path(output), options)
+
+
+def fuse_with(model: Path, output: Path, options: Options) -> Report:
+    """`fuse`, for the commands, which have a few options more."""
+    if (target := options.target) not in TARGETS:
         raise ArgumentError(f"target is {target!r}; it must be {' or '.join(map(repr, TARGETS))}")
-    soc = None if soc is None else find_chip(soc).name
     framework = framework_of(model)
     if framework not in _FRAMEWORKS[target]:
         fitting = " or ".join(name for name, frameworks in _FRAMEWORKS.items() if framework in frameworks)
@@ -47,7 +74,7 @@ def fuse(
         raise ArgumentError(f"{output} is the model itself; fusing cannot be undone, so name another output")
     module = _load(framework)
     rewrite = module.fuse_model if framework == "onnx" else module.fuse_graph_def
-    return rewrite(model, destination, target=target, soc=soc, verify=verify)
+    return rewrite(model, destination, options)
 
 
 def _load(framework: str) -> ModuleType:

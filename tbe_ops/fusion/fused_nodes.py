@@ -17,10 +17,10 @@ from tbe_ops.core.declarations import (
     refusing,
 )
 from tbe_ops.core.errors import ArgumentError
+from tbe_ops.core.input_shapes import InputShapes
 from tbe_ops.operators.registry import operator_of
 
 Cast = tuple[str, str]  # from a dtype, to a dtype
-InputShapes = Mapping[str, Sequence[int]]  # of a model, with -1 for a size that stays open
 
 _WIDENINGS = (("float16", "float32"), ("bfloat16", "float32"))  # in every precision mode (sub_ops_store.cc)
 _EASY_SIZE = 16  # stands for a size that only ATC can work out: one block, which every chip takes

@@ -5,9 +5,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tbe_ops.core.declarations import declarations
 from tbe_ops.core.errors import ArgumentError
 from tbe_ops.fusion.fused_nodes import FusedModel
 from tbe_ops.fusion.verification import Verification
+from tbe_ops.operators.registry import operator_of
 
 
 class NearMiss(NamedTuple):
@@ -34,7 +36,7 @@ class Report:
         """By kind, such as "LayerNorm". A form with a residual add counts as its norm."""
         totals: Counter[str] = Counter()
         for op_type, count in self.fused.items():
-            totals[op_type.removeprefix("Fused").removeprefix("Add")] += count
+            totals[kind_of(op_type)] += count
         return dict(totals)
 
     def to_json(self) -> dict[str, Any]:
@@ -44,6 +46,12 @@ class Report:
             "near_misses": [miss._asdict() for miss in self.near_misses],
             "verification": self.verification and {**asdict(self.verification), "passed": self.verification.passed},
         }
+
+
+def kind_of(op_type: str) -> str:
+    """Such as "LayerNorm", for that operator and its variants."""
+    declaration = operator_of(op_type).declaration
+    return declarations().get(declaration.variant_of, declaration).op_type.removeprefix("Fused")
 
 
 class AlreadyFusedError(ArgumentError):

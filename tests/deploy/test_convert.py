@@ -11,6 +11,7 @@ from fake_cann import FakeCann, fake_package, forget_cann, snapshot
 from onnx import TensorProto, helper, numpy_helper
 
 from tbe_ops.core.chips import CHIPS
+from tbe_ops.core.input_shapes import parse_shapes
 from tbe_ops.deploy import atc
 from tbe_ops.deploy.sources import write_sources
 
@@ -161,7 +162,7 @@ def test_a_damaged_model_is_named(convert, cann, model):
 
 def test_shape_options():
     inputs = {"ids": (-1, 128), "scale": (), "free": None}
-    options = atc.shape_options(inputs, atc.parse_shapes(["free:3; ids : 1~8, 128"]), None)
+    options = atc.shape_options(inputs, parse_shapes(["free:3; ids : 1~8, 128"]), None)
     assert options == ["--input_shape=ids:1~8,128;scale:;free:3"]
     assert atc.shape_options({"ids": (1, 128)}, {}, None) == []
     with pytest.raises(ValueError, match="rank of 'free'"):

@@ -13,7 +13,9 @@ from tbe_ops.fusion.onnx.already_fused import FusedOnnxModel, attributes_of, tak
 from tbe_ops.fusion.onnx.functions import add_functions
 from tbe_ops.fusion.onnx.reading import read
 from tbe_ops.fusion.onnx.rewriting import rewrite
+from tbe_ops.fusion.options import Options
 from tbe_ops.fusion.report import AlreadyFusedError, NearMiss, Report
+from tbe_ops.fusion.selection import Selection
 from tbe_ops.fusion.support import reported_type
 from tbe_ops.fusion.verification import TOLERANCES
 from tbe_ops.patterns.onnx.replacement import DOMAIN
@@ -21,23 +23,24 @@ from tbe_ops.patterns.onnx.replacement import DOMAIN
 _NEWEST_FOR_ATC = 18  # where CANN's published parsers for standard operators stop
 
 
-def fuse_model(path: Path, output: Path, *, target: str, soc: str | None, verify: bool) -> Report:
+def fuse_model(path: Path, output: Path, options: Options) -> Report:
     model = _read(path)
-    near_misses = rewrite(model, soc)
+    selection = Selection(options, _describe(model, [], []).inputs)
+    near_misses = rewrite(model, selection)
     nodes = [node for node in model.graph.all_nodes() if node.domain == DOMAIN]
     report = _describe(model, nodes, near_misses)
-    if target == "atc":
+    selection.explain(report)
+    if options.target == "atc":
         for node in nodes:
-            take_form(node, node.meta["operands"], soc)
+            take_form(node, node.meta["operands"], options.soc)
         report.warnings += _prepare_for_atc(model, nodes)
     else:
         add_functions(model, nodes)
-    dtypes = [node.meta["operands"][0].dtype for node in nodes]
     with suppress(storage.DiscardedError), storage.saving(model, path, output) as draft:
-        if verify:
+        if options.verify:
             from tbe_ops.fusion.onnx import verification
 
-            report.verification = verification.verify(path, draft, max(TOLERANCES[d] for d in ("float32", *dtypes)))
+            report.verification = verification.verify(path, draft, max(TOLERANCES[d] for d in selection.dtypes))
             if not report.verification.passed:
                 raise storage.DiscardedError
     return report

@@ -10,15 +10,16 @@ from onnxscript import ir
 from onnxscript.rewriter import pattern
 
 from tbe_ops.fusion.report import NearMiss
-from tbe_ops.fusion.support import compiled_axes, refusal
+from tbe_ops.fusion.selection import Candidate, Selection
+from tbe_ops.fusion.support import compiled_axes
 from tbe_ops.operators.registry import operator_of, parts
 from tbe_ops.patterns.onnx.replacement import DOMAIN, Feed, Replacement
 from tbe_ops.patterns.onnx.values import Value, dtype, follows_open_size, operands, producer, sizes, uncast
 
 
-def rewrite(model: ir.Model, soc: str | None) -> list[NearMiss]:
+def rewrite(model: ir.Model, selection: Selection) -> list[NearMiss]:
     """The new nodes are in our domain, and each keeps its operands' dtypes and shapes in `meta["operands"]`."""
-    rewriter = _Rewriter(model.opset_imports[""], soc)
+    rewriter = _Rewriter(model.opset_imports[""], selection)
     rules = [
         pattern.RewriteRule(_ending_in(root), functools.partial(rewriter.replace, kind), remove_nodes=False)
         for kind in parts("onnx_patterns")
@@ -35,8 +36,8 @@ def _ending_in(op_type: str) -> Callable[..., Any]:
 
 
 class _Rewriter:
-    def __init__(self, opset: int, soc: str | None) -> None:
-        self.opset, self.soc = opset, soc
+    def __init__(self, opset: int, selection: Selection) -> None:
+        self.opset, self.selection = opset, selection
         self.near_misses: dict[ir.Node, NearMiss] = {}
 
     def replace(self, kind: ModuleType, op: Any, y: Value) -> Value | None:
@@ -66,7 +67,7 @@ class _Rewriter:
         return result
 
     def _refusal(self, fusion: Replacement) -> str | None:
-        return fusion.obstacle() or refusal(fusion.op_type, fusion.operands(), fusion.attributes, self.soc)
+        return fusion.obstacle() or self.selection.judge(_candidate(fusion)).refusal
 
     def _emit(self, op: Any, fusion: Replacement, replaced: list[Value]) -> list[Value]:
         inputs = [self._operand(op, item) for item in fusion.inputs]
@@ -74,15 +75,22 @@ class _Rewriter:
             inputs[index] = op.Reshape(inputs[index], op.Constant(value=ir.tensor(np.array(shape, "int64"))))
         if dtype(fusion.inputs[0].value) != dtype(fusion.result):
             inputs[0] = op.Cast(inputs[0], to=int(fusion.result.meta["dtype"]))
+        verdict = self.selection.judge(candidate := _candidate(fusion))
+        self.selection.take(candidate, verdict)
+        for index, name in verdict.casts.items():
+            inputs[index] = op.Cast(inputs[index], to=int(ir.DataType.from_numpy(np.dtype(name))))
         declared = operator_of(fusion.op_type).declaration.attributes
         attributes = {each.name: fusion.attributes.get(each.name, each.default) for each in declared}
+        attributes |= verdict.attributes
         made = getattr(op, fusion.op_type)(*inputs, **attributes, _domain=DOMAIN, _outputs=len(replaced))
         outputs = list(made) if len(replaced) > 1 else [made]
         for new, old in zip(outputs, replaced, strict=True):
             new.meta.update(old.meta)
         node = outputs[0].producer()
         node.name = f"{fusion.anchor.name or fusion.result.name}/{fusion.op_type}"
-        node.meta["operands"] = fusion.operands()
+        node.meta["operands"] = [
+            each._replace(dtype=verdict.casts.get(index, each.dtype)) for index, each in enumerate(fusion.operands())
+        ]
         return outputs
 
     def _operand(self, op: Any, item: Feed) -> Value:
@@ -100,6 +108,11 @@ class _Rewriter:
             elif axes:
                 value = getattr(op, op_type)(value, op.Constant(value=ir.tensor(np.array(axes, "int64"))))
         return value
+
+
+def _candidate(fusion: Replacement) -> Candidate:
+    name, inputs = fusion.anchor.name or str(fusion.anchor.outputs[0].name), fusion.operands()
+    return Candidate(name, fusion.op_type, inputs, fusion.attributes, lambda _: inputs[0].shape, lambda _: None)
 
 
 def _sizes_to_state(fusion: Replacement) -> dict[int, list[int]]:

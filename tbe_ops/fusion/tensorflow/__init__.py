@@ -4,7 +4,9 @@ from collections import Counter
 from pathlib import Path
 
 from tbe_ops.core.files import replacing
+from tbe_ops.fusion.options import Options
 from tbe_ops.fusion.report import Report
+from tbe_ops.fusion.selection import Selection
 from tbe_ops.fusion.tensorflow.graph_def import (
     drop_idle_control_edges,
     import_graph,
@@ -19,25 +21,27 @@ from tbe_ops.fusion.tensorflow.verify import compare_graphs
 from tbe_ops.fusion.verification import TOLERANCES
 
 
-def fuse_graph_def(model: Path, output: Path, *, target: str, soc: str | None, verify: bool) -> Report:
+def fuse_graph_def(model: Path, output: Path, options: Options) -> Report:
     """`tbe_ops.fusion.fuse` for a GraphDef. ATC and TensorFlow read the same nodes, but for the chips' forms."""
     graph_def = read(model)
     kept = sinks(graph_def)
     drop_idle_control_edges(graph_def)
     graph = import_graph(graph_def, model)
-    search = Search(graph, soc)
+    inputs = input_shapes(read_inputs(graph))
+    selection = Selection(options, inputs)
+    search = Search(graph, selection)
     report = Report(
         "tensorflow",
         fused=dict(sorted(Counter(fusion.op_type for fusion in search.fusions).items())),
         near_misses=search.near_misses,
-        inputs=input_shapes(read_inputs(graph)),
+        inputs=inputs,
     )
+    selection.explain(report)
     if graph_def.library.function:
         report.warnings.append(f"the graph's {len(graph_def.library.function)} library functions were not searched")
-    rewrite(graph_def, search.fusions, kept, soc if target == "atc" else None)
-    if verify:
-        dtypes = ["float32", *(fusion.match.dtype.name for fusion in search.fusions)]
-        report.verification = compare_graphs(model, graph_def, max(TOLERANCES[dtype] for dtype in dtypes))
+    rewrite(graph_def, search.fusions, kept, options.soc if options.target == "atc" else None)
+    if options.verify:
+        report.verification = compare_graphs(model, graph_def, max(TOLERANCES[dtype] for dtype in selection.dtypes))
         if not report.verification.passed:
             return report
     with replacing(output) as draft:

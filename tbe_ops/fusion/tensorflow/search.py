@@ -4,20 +4,25 @@ import numpy as np
 import tensorflow as tf
 
 from tbe_ops.fusion.report import NearMiss
-from tbe_ops.fusion.support import refusal
+from tbe_ops.fusion.selection import Candidate, Selection
 from tbe_ops.operators.registry import operator_of, parts
 from tbe_ops.patterns.tensorflow.recogniser import PlannedNode, Recogniser
 from tbe_ops.patterns.tensorflow.shapes import Shapes
 from tbe_ops.patterns.tensorflow.structure import Match, NotAParameter, NotFusable, is_copy
 
 
+def _candidate(fusion: PlannedNode) -> Candidate:
+    name, inputs = fusion.match.tensors["core"].op.name, fusion.operands()
+    return Candidate(name, fusion.op_type, inputs, fusion.attributes, lambda _: inputs[0].shape, lambda _: None)
+
+
 class Search:
     """Finds `fusions`, which share no node, and `near_misses`."""
 
-    def __init__(self, graph: tf.Graph, soc: str | None) -> None:
+    def __init__(self, graph: tf.Graph, selection: Selection) -> None:
         operations = graph.get_operations()
         self._shapes = Shapes(operations)
-        self._soc = soc
+        self._selection = selection
         self._waiters: dict[str, list[str]] = {}
         for op in operations:
             for awaited in op.control_inputs:
@@ -42,6 +47,8 @@ class Search:
         ]
         self._misses = {core: miss for core, miss in self._misses.items() if core not in self._taken}
         self.fusions = [self._absorb_sum(fusion) for fusion in reversed(found)]
+        for each in map(_candidate, self.fusions):
+            selection.take(each, selection.judge(each))
         self.near_misses: list[NearMiss] = sorted(self._misses.values())
 
     def _try(self, recogniser: Recogniser, result: tf.Tensor) -> PlannedNode | None:
@@ -90,7 +97,7 @@ class Search:
                     raise NotFusable(f"{waiter} has a control edge from the intermediate node {op.name}")
 
     def _check_support(self, fusion: PlannedNode) -> None:
-        if reason := refusal(fusion.op_type, fusion.operands(), fusion.attributes, self._soc):
+        if reason := self._selection.judge(_candidate(fusion)).refusal:
             raise NotFusable(reason)
 
     def _absorb_sum(self, fusion: PlannedNode) -> PlannedNode:

@@ -1,0 +1,43 @@
+"""The options that `fuse` and `convert` share. Each gives the field of `Options` that has its name."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import click
+
+from tbe_ops.core.input_shapes import parse_shapes
+from tbe_ops.fusion.options import operator_names
+
+
+def _operators_option(flag: str, help: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return click.option(
+        flag, metavar="NAME", multiple=True, callback=lambda _, __, names: operator_names(names), help=help
+    )
+
+
+_OPTIONS = [
+    _operators_option("--only", "Fuse only this operator, such as layer_norm. Repeatable."),
+    _operators_option("--skip", "Do not fuse this operator. Repeatable."),
+    click.option("--force", is_flag=True, help="Also fuse what is modelled to be slower on the chip."),
+    click.option(
+        "--input-shape",
+        metavar="NAME:SIZES",
+        multiple=True,
+        callback=lambda _, __, texts: parse_shapes(texts),
+        help="Such as ids:1,128. A size may stay open, as -1 or a range 1~8. Repeatable. [default: the model's]",
+    ),
+    click.option("--dynamic-dims", metavar="CHOICES", help="Values for the sizes that are -1, such as '1,128;8,512'."),
+    click.option("--verify", is_flag=True, help="Run both models on the CPU, and go on only if they agree."),
+    click.option(
+        "--inputs",
+        metavar="FILE.npz",
+        type=click.Path(path_type=Path),
+        help="The inputs for --verify, by name. [default: random ones]",
+    ),
+]
+
+
+def fusion_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
