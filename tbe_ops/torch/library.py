@@ -11,7 +11,8 @@ from tbe_ops.core.declarations import UNKNOWN, Declaration, attributes_from_node
 from tbe_ops.core.errors import ArgumentError, DtypeError, in_call_of
 from tbe_ops.operators.registry import Operator, operators
 from tbe_ops.torch import gradients, onnx_export
-from tbe_ops.torch.tensors import device_error, dtype_name, to_array, to_tensor
+from tbe_ops.torch.serving import check_devices
+from tbe_ops.torch.tensors import dtype_name, to_array, to_tensor
 from tbe_ops.torch.threads import on_torch_threads
 
 NAMESPACE = "tbe_ops"
@@ -43,12 +44,9 @@ def _kernel(operator: Operator) -> Callable[..., Any]:
     options = functools.lru_cache(256)(functools.partial(_options, operator))
 
     def run(*arguments: Any) -> Any:
-        arrays = {}
-        for name, tensor in zip(names, arguments, strict=False):
-            if tensor is not None:
-                if not tensor.is_cpu:
-                    raise device_error(operator.name, name, tensor)
-                arrays[name] = to_array(tensor)
+        given = {name: tensor for name, tensor in zip(names, arguments, strict=False) if tensor is not None}
+        check_devices(operator.name, given)
+        arrays = {name: to_array(tensor) for name, tensor in given.items()}
         values = tuple([tuple(value) if type(value) is list else value for value in arguments[len(names) :]])
         try:
             results = on_torch_threads(operator.function, arrays | options(values))
@@ -67,10 +65,7 @@ def _infer(operator: Operator, *arguments: Any) -> Any:
     declaration = operator.declaration
     inputs: Tensors = arguments[: len(declaration.inputs)]
     given = {each.name: tensor for each, tensor in zip(declaration.inputs, inputs, strict=True) if tensor is not None}
-    if not all(tensor.is_meta for tensor in given.values()):
-        for name, tensor in given.items():
-            if not tensor.is_cpu:
-                raise device_error(operator.name, name, tensor)
+    check_devices(operator.name, given)
     layouts = [None if tensor is None else _example_layout(tensor) for tensor in inputs]
     try:
         attributes = attributes_from_node(declaration, _named(declaration, arguments[len(inputs) :]))
