@@ -1,14 +1,17 @@
-"""FusedGatedActivation: y = activation(gate) · up. CANN schedules and tiles it."""
+"""FusedGatedActivation: y = activation(gate) · up."""
 
 from __future__ import annotations
 
-from tbe import dsl, tvm
-from tbe.common.utils import shape_util
+from typing import Any
+
+from tbe import tvm
 
 from .common.checks import TensorInfo
 from .common.entry import compute, entry, support_check
 from .declarations.products import GATED_ACTIVATION
+from .idioms.elementwise import build_elementwise
 from .products.compute import gated
+from .products.gelu import activate
 
 
 @compute(GATED_ACTIVATION)
@@ -21,18 +24,11 @@ def fused_gated_activation_compute(
 @entry(GATED_ACTIVATION)
 def fused_gated_activation(gate: TensorInfo, up: TensorInfo, y: TensorInfo, activation: str, kernel_name: str) -> None:
     """Build the kernel. Any size may be unknown."""
-    schedules, tensor_lists = [], []
-    for case in dsl.classify([gate, up], "elewise"):
-        with dsl.compute():
-            inputs = [
-                tvm.placeholder(shape, dtype=gate["dtype"], name=name)
-                for name, shape in zip(("gate", "up"), shape_util.variable_shape(case))
-            ]
-            result = fused_gated_activation_compute(*inputs, y, activation, kernel_name)
-            tensor_lists.append([*inputs, result])
-        with tvm.target.cce():
-            schedules.append(dsl.auto_schedule(result))
-    dsl.build(schedules, {"name": kernel_name, "tensor_list": tensor_lists})
+
+    def formula(calls: Any, gate: Any, up: Any) -> list[Any]:
+        return [calls.vmul(activate(gate, activation, calls), up)]
+
+    build_elementwise(formula, {"gate": gate, "up": up}, {"y": y}, kernel_name)
 
 
 check_supported = support_check(GATED_ACTIVATION)

@@ -146,6 +146,8 @@ class Declaration:
     form_of: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     variant_of: str = ""  # the operator that this one adds a step to; `fuse` counts and selects it with that one
     op_info: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # further groups of CANN's op info
+    backward: str = ""  # the name of the operator that the frameworks' gradient rules call
+    is_backward: bool = False  # it serves only those rules, so it has no public function
 
     def __post_init__(self) -> None:
         faults = list(self._faults())
@@ -155,6 +157,10 @@ class Declaration:
     @property
     def stem(self) -> str:
         return f"fused_{self.name}"
+
+    @property
+    def is_public(self) -> bool:
+        return not (self.form_of or self.is_backward)
 
     @property
     def tensors(self) -> list[Operand]:

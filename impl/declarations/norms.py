@@ -1,11 +1,11 @@
-"""LayerNorm and RMSNorm, each also with a residual sum in front."""
+"""LayerNorm and RMSNorm, each also with a residual sum in front, and their backward pass."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
 from ..common.declaration import FLOATS, Attribute, Declaration, Input, Output
-from ..common.forms import picked
+from ..common.forms import picked, sizes
 
 _PARAMETER_FORMS = picked("axes"), picked("axes", keepdims=True, on_chip=True)
 _X, _RESIDUAL = Input("x", FLOATS), Input("residual", "x")
@@ -35,6 +35,7 @@ def _norm(op_type: str, name: str, doc: str, inputs: list[Input], epsilon: float
         works_in_place=True,
         variant_of=variant_of,
         op_info={"dynamicFormat": {"flag": "true"}},
+        backward="norm_grad",
     )
 
 
@@ -95,3 +96,37 @@ def _row_form(op_type: str, name: str, layer: Declaration, rms: Declaration) -> 
 
 ROW_NORM = _row_form("FusedRowNorm", "row_norm", LAYER_NORM, RMS_NORM)
 ADD_ROW_NORM = _row_form("FusedAddRowNorm", "add_row_norm", ADD_LAYER_NORM, ADD_RMS_NORM)
+
+PART_ROWS = 16  # of any width and dtype, they end with a 32-byte block, so no two cores share one
+
+NORM_GRAD = Declaration(
+    "FusedNormGrad",
+    "norm_grad",
+    """The gradients of `layer_norm` if `centre`, and otherwise of `rms_norm`, over the last axis, from that of y.
+
+    For an add form, x is its `sum` and dsum the gradient of that; dx then serves both terms. The rows are cut into
+    `parts` runs of one length, the least multiple of 16 that covers them. dgamma and dbeta have a sum for each run,
+    so that a chip's cores need not wait for each other. One that is not wanted is a single zero.
+    """,
+    inputs=[
+        Input("dy", FLOATS, "..., W"),
+        Input("x", "dy"),
+        Input("gamma", ["dy", "float32"], "W"),
+        Input("dsum", "dy", optional=True),
+    ],
+    outputs=[
+        Output("dx", "dy"),
+        Output("dgamma", "float32", sizes("parts, W", with_dgamma=True), "1, 1"),
+        Output("dbeta", "float32", sizes("parts, W", with_dbeta=True), "1, 1"),
+    ],
+    attributes=[
+        Attribute("epsilon", _LAYER_EPSILON, least=0),
+        Attribute("centre", True),
+        Attribute("with_dgamma", True),
+        Attribute("with_dbeta", True),
+        Attribute("parts", 1, least=1),
+    ],
+    known_on_chip=["W"],
+    has_tiling=True,
+    is_backward=True,
+)

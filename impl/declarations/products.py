@@ -1,9 +1,9 @@
-"""The activations of a feed-forward block, and the product after them."""
+"""The activations of a feed-forward block, the product after them, and the activations' backward pass."""
 
 from __future__ import annotations
 
 from ..common.declaration import FLOATS, SAME, Attribute, Declaration, Input, Output
-from ..common.forms import sizes
+from ..common.forms import like, sizes
 
 _ACTIVATION = Attribute("activation", "silu", choices=("silu", "gelu", "gelu_tanh"))
 
@@ -33,6 +33,7 @@ def _product(op_type: str, name: str, doc: str, first: str, *others: str, activa
         uses_cube=True,
         has_tiling=True,
         op_info={"heavyOp": {"flag": "true"}},  # so that CANN stores w in FRACTAL_NZ
+        backward="activation_grad",
     )
 
 
@@ -71,4 +72,28 @@ GATED_ACTIVATION = Declaration(
     outputs=[Output("y", "gate")],
     attributes=[_ACTIVATION],
     works_in_place=True,
+    has_tiling=True,
+    backward="activation_grad",
+)
+
+ACTIVATION_GRAD = Declaration(
+    "FusedActivationGrad",
+    "activation_grad",
+    """The gradients of y = activation(x), or with up of y = activation(x) · up, and y itself, computed in float32.
+
+    In front of a product, y is the left factor, from which the gradient of w is made. dup without up, and y without
+    `with_y`, are a single zero.
+    """,
+    inputs=[Input("dy", FLOATS), Input("x", "dy"), Input("up", "dy", optional=True)],
+    outputs=[
+        Output("dx", "dy"),
+        Output("dup", "dy", like("dy", up="given"), "1"),
+        Output("y", "dy", like("dy", with_y=True), "1"),
+    ],
+    attributes=[
+        Attribute("activation", "silu", choices=(*_ACTIVATION.choices, "gelu_sigmoid")),
+        Attribute("with_y", True),
+    ],
+    has_tiling=True,
+    is_backward=True,
 )

@@ -59,4 +59,5 @@ ROPE = Declaration(
     works_in_place=True,
     lacking_families=["Ascend310B"],
     has_tiling=True,
+    backward="rope",  # the rotation back
 )

@@ -1,4 +1,4 @@
-"""A TIK program under construction, with the few idioms that both kernels use."""
+"""A TIK program under construction, with the few idioms that the kernels share."""
 
 from __future__ import annotations
 
@@ -108,6 +108,14 @@ class Program:
             self.tik.vector_dup(lanes, buffer[first * lanes], 0, min(MAX_REPEATS, whole - first), 1, 8)
         if length % lanes:
             self.tik.vector_dup(length % lanes, buffer[whole * lanes], 0, 1, 1, 8)
+
+    def store_zeros(self, outputs: Sequence[Tensor], core: Integer) -> None:
+        """For outputs of one element, which stand for results that are not computed."""
+        if outputs:
+            with self.tik.if_scope(core == 0):
+                zeros = self.zeroed_buffer("zeros", "float32", FLOAT32_PER_BLOCK)
+                for gm in outputs:
+                    self.tik.data_move(gm, zeros.reinterpret_cast_to(gm.dtype), 0, 1, 1, 0, 0)
 
     def let(self, value: Integer) -> Integer:
         """A 64-bit register, so that no offset overflows."""

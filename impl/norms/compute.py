@@ -12,6 +12,7 @@ from tbe import dsl, tvm
 from tbe.common.utils import shape_util
 
 from ..common.shapes import UNKNOWN
+from ..declarations.norms import PART_ROWS
 from .placement import LANES, Padding, Placement, block_count
 
 Tensor = Any  # tvm.Tensor
@@ -40,6 +41,62 @@ def add_norm(
     return [y, _sum_output(total, x.dtype)]
 
 
+def norm_gradients(
+    dy: Tensor,
+    x: Tensor,
+    gamma: Tensor,
+    dsum: Tensor | None,
+    epsilon: float,
+    centre: bool,
+    wanted_sums: Sequence[bool],
+    parts: int,
+) -> list[Tensor]:
+    """dx, dgamma and dbeta of a matrix's rows. With u the normalised x, and g = dy · gamma:
+
+    dx = (g − u · mean(g · u) − mean(g)) / rms, where only `centre` has the last term.
+    """
+
+    def mean(values: Tensor) -> Tensor:
+        return dsl.reduce_mean(values, [1], keepdims=True)
+
+    def spread(values: Tensor) -> Tensor:
+        return dsl.broadcast(values, x.shape)
+
+    values, upstream = _widen(x), _widen(dy)
+    g = dsl.vmul(upstream, spread(_widen(gamma)))
+    if centre:
+        values = dsl.vsub(values, spread(mean(values)))
+    variance, covariance = mean(dsl.vmul(values, values)), mean(dsl.vmul(g, values))
+    if centre:
+        # What float32 missed of a large mean. It is small enough to come off the sums afterwards, which saves a sweep.
+        rest, shift = mean(values), mean(g)
+        variance = dsl.vmaxs(dsl.vsub(variance, dsl.vmul(rest, rest)), 0.0)
+        covariance = dsl.vsub(covariance, dsl.vmul(rest, shift))
+        values = dsl.vsub(values, spread(rest))
+    scale = _inverse_root(variance, epsilon)
+    unit = dsl.vmul(values, spread(scale))
+    dx = dsl.vadd(dsl.vmul(unit, spread(dsl.vmuls(dsl.vmul(covariance, scale), -1.0))), g)
+    dx = dsl.vmul(dsl.vsub(dx, spread(shift)) if centre else dx, spread(scale))
+    zero = dsl.broadcast(tvm.const(0, "float32"), [1, 1])
+    terms = zip((dsl.vmul(upstream, unit), upstream), wanted_sums)
+    sums = [_sum_in_parts(each, parts) if is_wanted else zero for each, is_wanted in terms]
+    return [_round(dx if dsum is None else dsl.vadd(dx, _widen(dsum)), x.dtype), *sums]
+
+
+def _sum_in_parts(terms: Tensor, parts: int) -> Tensor:
+    if parts == 1:
+        return dsl.reduce_sum(terms, [0], keepdims=True)
+    rows, width = terms.shape
+    length = (rows + parts * PART_ROWS - 1) // (parts * PART_ROWS) * PART_ROWS
+    k = tvm.reduce_axis((0, length), name="k")
+
+    def total(part: Any, column: Any) -> Any:
+        row = part * length + k
+        return tvm.sum(tvm.select(row < rows, terms[tvm.min(row, rows - 1), column], tvm.const(0, "float32")), axis=k)
+
+    return tvm.compute((parts, width), total, name="sum_in_parts")
+
+
 def _add(x: Tensor, residual: Tensor, placement: Placement) -> Tensor:
     return _zero_padding(dsl.vadd(_widen(x), _widen(residual)), placement.paddings)
 
@@ -63,15 +120,19 @@ def _scale(
     values: Tensor, gamma: Tensor | None, beta: Tensor | None, placement: Placement, epsilon: float, dtype: str
 ) -> Tensor:
     """Divide each row by its root mean square, apply gamma and beta, and round to `dtype`."""
-    rms = dsl.vsqrt(dsl.vadds(_row_mean(dsl.vmul(values, values), placement), epsilon))
-    # vrsqrt and vrec are approximations; one true division per row costs next to nothing.
-    inverse_rms = dsl.vdiv(dsl.broadcast(tvm.const(1, "float32"), rms.shape), rms)
+    inverse_rms = _inverse_root(_row_mean(dsl.vmul(values, values), placement), epsilon)
     y = dsl.vmul(values, _broadcast(inverse_rms, values.shape))
     if gamma is not None:
         y = dsl.vmul(y, _broadcast(_widen(gamma), values.shape))
     if beta is not None:
         y = dsl.vadd(y, _broadcast(_widen(beta), values.shape))
     return _round(_zero_padding(y, placement.paddings), dtype)  # in this order: set_value has no bfloat16
+
+
+def _inverse_root(mean_square: Tensor, epsilon: float) -> Tensor:
+    """vrsqrt and vrec are approximations; one true division per row costs next to nothing."""
+    rms = dsl.vsqrt(dsl.vadds(mean_square, epsilon))
+    return dsl.vdiv(dsl.broadcast(tvm.const(1, "float32"), rms.shape), rms)
 
 
 def _row_mean(values: Tensor, placement: Placement) -> Tensor:

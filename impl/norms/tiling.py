@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Callable, NamedTuple
 
 from tbe.common import platform
 
@@ -53,15 +53,32 @@ class Tiles(NamedTuple):
     columns: int  # the width, or less if a row passes through UB in pieces
 
 
-def candidates(problem: Problem) -> list[Tiles]:
-    """All that fit UB, smallest first: whole rows if one fits, and otherwise pieces of a row."""
-    whole = [Tiles(rows, problem.width) for rows in range(1, _MAX_ROWS + 1)]
+def fitting_tiles(width: int, dtype: str, for_a_value: float, for_a_column: Callable[[Tiles], int]) -> list[Tiles]:
+    """All that fit UB with these bytes, smallest first: whole rows if one fits, and otherwise pieces of a row."""
+    room = platform.get_soc_spec("UB_SIZE") - _UB_RESERVE
+
+    def fits(tiles: Tiles) -> bool:
+        pitch = round_up(tiles.columns, per_block(dtype))
+        needed = tiles.rows * (pitch * for_a_value + _BYTES_FOR_A_ROW) + pitch * for_a_column(tiles)
+        return tiles.rows * pitch <= _MAX_TILE_VALUES and needed <= room
+
+    whole = [Tiles(rows, width) for rows in range(1, _MAX_ROWS + 1)]
     pieces = [
         Tiles(1, columns)
-        for columns in range(SHORT_ROW + _PIECE_STEP, min(problem.width, _MAX_TILE_VALUES), _PIECE_STEP)
-        if not 0 < problem.width % columns < per_block(problem.dtype)  # a ragged store steps back by a block
+        for columns in range(SHORT_ROW + _PIECE_STEP, min(width, _MAX_TILE_VALUES), _PIECE_STEP)
+        if not 0 < width % columns < per_block(dtype)  # a ragged store steps back by a block
     ]
-    return [tiles for tiles in (whole if _fits(problem, whole[0]) else pieces) if _fits(problem, tiles)]
+    return list(filter(fits, whole if fits(whole[0]) else pieces))
+
+
+def candidates(problem: Problem) -> list[Tiles]:
+    def for_a_column(tiles: Tiles) -> int:
+        dtypes = filter(None, (problem.gamma_dtype, problem.beta_dtype))
+        return sum(4 + (2 if tiles.columns < problem.width and dtype != "float32" else 0) for dtype in dtypes)
+
+    # On their way in and out; twice in float32; and the partial sums, which are less than a sixth as many.
+    for_a_value = (4 if problem.has_residual else 2) * ITEM_BYTES[problem.dtype] + 2 * 4 + 4 / 6
+    return fitting_tiles(problem.width, problem.dtype, for_a_value, for_a_column)
 
 
 def default_tiles(problem: Problem) -> Tiles:
@@ -81,16 +98,3 @@ def host_tiling(problem: Problem) -> HostTiling:
         most_rows = _VALUES_WORTH_A_LAUNCH * cores * (cores + 1) // problem.width
         table.append([max(most_rows, cores * problem.rows_to_a_block, table[-1][0] + 1), cores])
     return HostTiling([[(0, axis) for axis in range(len(problem.x_shape) - 1)]], merge_equal_rows(table))
-
-
-def _fits(problem: Problem, tiles: Tiles) -> bool:
-    pitch = round_up(tiles.columns, per_block(problem.dtype))
-    # On their way in and out; twice in float32; and the partial sums, which are less than a sixth as many.
-    for_a_value = (4 if problem.has_residual else 2) * ITEM_BYTES[problem.dtype] + 2 * 4 + 4 / 6
-    for_a_column = sum(
-        4 + (2 if tiles.columns < problem.width and dtype != "float32" else 0)
-        for dtype in (problem.gamma_dtype, problem.beta_dtype)
-        if dtype
-    )
-    needed = tiles.rows * (pitch * for_a_value + _BYTES_FOR_A_ROW) + pitch * for_a_column
-    return tiles.rows * pitch <= _MAX_TILE_VALUES and needed <= platform.get_soc_spec("UB_SIZE") - _UB_RESERVE

@@ -54,12 +54,18 @@ def families() -> dict[str, list[Declaration]]:
 @cache
 def declarations() -> dict[str, Declaration]:
     """Those with a public function, by its name, in alphabetical order."""
+    return {name: each for name, each in packaged_declarations().items() if each.is_public}
+
+
+@cache
+def framework_declarations() -> dict[str, Declaration]:
+    """Those that a framework can call: the backward operators too."""
     return {name: each for name, each in packaged_declarations().items() if not each.form_of}
 
 
 @cache
 def packaged_declarations() -> dict[str, Declaration]:
-    """Every type that a graph may hold: the chips' forms of the operators too."""
+    """Every type that a graph may hold: the backward operators and the chips' forms too."""
     found = sorted((each for family in families().values() for each in family), key=lambda each: each.name)
     return {each.name: each for each in found}
 

@@ -32,10 +32,12 @@ def input_layouts(operator: Operator, arguments: Mapping[str, Any]) -> list[Layo
 def plan(names: Sequence[str] = (), chip: Chip | None = None, *, forms: bool = False) -> list[tuple[Operator, Case]]:
     """The cases of the operators named, or of all. For a chip, those with dtypes that its op info lists.
 
-    `forms` adds the cases of the chips' forms of those operators.
+    Their backward operators come with them. `forms` adds the cases of the chips' forms of those operators.
     """
     steps = []
     chosen = [find_operator(name) for name in names or operators()]
+    backward = [packaged_operators()[each.declaration.backward] for each in chosen if each.declaration.backward]
+    chosen = list(dict.fromkeys([*chosen, *backward]))
     if forms:
         wanted = {operator.name for operator in chosen}
         chosen += [each for each in packaged_operators().values() if wanted.intersection(each.declaration.form_of)]

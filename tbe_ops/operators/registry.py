@@ -84,12 +84,18 @@ class Operator:
 @functools.cache
 def operators() -> dict[str, Operator]:
     """Those with a public function, by its name."""
+    return {name: operator for name, operator in packaged_operators().items() if operator.declaration.is_public}
+
+
+@functools.cache
+def framework_operators() -> dict[str, Operator]:
+    """Those that a framework can call: the backward operators too."""
     return {name: operator for name, operator in packaged_operators().items() if not operator.declaration.form_of}
 
 
 @functools.cache
 def packaged_operators() -> dict[str, Operator]:
-    """The chips' forms of the operators too."""
+    """The backward operators and the chips' forms too."""
     family_of = {each.name: family for family, members in families().items() for each in members}
     return {name: Operator(declaration, family_of[name]) for name, declaration in packaged_declarations().items()}
 

@@ -23,6 +23,9 @@ _FULL_SIZE = ("x", "residual")
 def bind(declaration: Declaration, layouts: Sequence[Any], attributes: Mapping[str, Any]) -> Binding:
     declared = bind_declared(declaration, layouts, attributes)
     inputs: dict[str, Layout | None] = dict(zip((each.name for each in declaration.inputs), layouts, strict=True))
+    if declaration.is_backward:
+        check_plain(**inputs)
+        return declared
     x: Layout = layouts[0]
     axes: Any = declared.attributes["axes"]
     residual = inputs.get("residual")

@@ -80,3 +80,31 @@ def row_norm_cases() -> Iterator[Case]:
 
 def add_row_norm_cases() -> Iterator[Case]:
     return _row_cases("x", "residual")
+
+
+def norm_grad_case(
+    shape: tuple[int, ...],
+    dtype: str,
+    *,
+    gamma_dtype: str | None = None,
+    has_dsum: bool = False,
+    mean: float = 0.5,
+    **options: bool | int,
+) -> Case:
+    rng = np.random.default_rng(0)
+    arguments = {
+        "dy": normal(rng, shape, dtype, 0.25),
+        "x": normal(rng, shape, dtype, mean, 2.0),
+        "gamma": normal(rng, shape[-1:], gamma_dtype or dtype, 1.0, 0.5),
+    }
+    if has_dsum:
+        arguments["dsum"] = normal(rng, shape, dtype)
+    facts = [f"{dtype} {'×'.join(map(str, shape))}", f"mean {mean:g}", *["with dsum"] * has_dsum]
+    return Case(", ".join([*facts, *(f"{name} {value}" for name, value in options.items())]), arguments | options)
+
+
+def norm_grad_cases() -> Iterator[Case]:
+    """Rows that are short and in parts, long and ragged, and longer than UB."""
+    yield norm_grad_case((2, 19, 128), "float16", gamma_dtype="float32", has_dsum=True, parts=4)
+    yield norm_grad_case((5, 1001), "bfloat16", centre=False, with_dbeta=False)
+    yield norm_grad_case((2, 16384), "float32", mean=40000)

@@ -38,7 +38,7 @@ def bind(declaration: Declaration, inputs: Sequence[Any], attributes: Mapping[st
 
 def without_copies(inputs: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     """The usual `linear.weight.T` is read where it lies. If it does not fit x, the error speaks of w as given."""
-    w = inputs[-2] if len(inputs) > 2 else None  # a product's inputs end in w and bias
+    w = inputs[-2] if len(options) == 3 else None  # a product has three options, and its inputs end in w and bias
     if type(w) is np.ndarray and w.flags.fnc and w.ndim == 2:
         activation, transpose_w, out_dtype = options
         if transpose_w is False and tuple(getattr(inputs[0], "shape", ()))[-1:] == w.shape[:1]:

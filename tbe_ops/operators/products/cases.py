@@ -75,3 +75,20 @@ def gated_activation_cases() -> Iterator[Case]:
         yield gated_case((3, 23, 531), dtype)
     yield gated_case((67, 131), "float32", "gelu")
     yield gated_case((4099,), "float16", "gelu_tanh", deviation=30.0)  # far into both tails
+
+
+def activation_grad_case(
+    shape: tuple[int, ...], dtype: str, activation: str, *, gated: bool, with_y: bool, deviation: float = 2.0
+) -> Case:
+    rng = np.random.default_rng(0)
+    arguments = {"dy": normal(rng, shape, dtype), "x": normal(rng, shape, dtype, deviation=deviation)}
+    if gated:
+        arguments["up"] = normal(rng, shape, dtype)
+    label = f"{dtype} {'×'.join(map(str, shape))}, {activation}{', gated' * gated}{', with y' * with_y}"
+    return Case(label, arguments | {"activation": activation, "with_y": with_y})
+
+
+def activation_grad_cases() -> Iterator[Case]:
+    yield activation_grad_case((4099,), "float16", "gelu_tanh", gated=True, with_y=True, deviation=30.0)
+    yield activation_grad_case((3, 7, 131), "bfloat16", "silu", gated=True, with_y=False)
+    yield activation_grad_case((19, 131), "float32", "gelu", gated=False, with_y=True)

@@ -24,6 +24,28 @@ def activate(x: np.ndarray, activation: str) -> np.ndarray:
         return x / (1 + np.exp(-{"silu": 1.0, "gelu_sigmoid": 1.702}[activation] * x))
 
 
+def slope(x: np.ndarray, activation: str) -> np.ndarray:
+    """The derivative of `activate`."""
+    x = np.clip(x.astype(np.float64), -1e4, 1e4)  # so that an infinity gives the limit
+    if activation == "gelu":
+        share = 0.5 * np.vectorize(math.erfc, otypes=[np.float64])(-x / math.sqrt(2))
+        return share + x * np.exp(-0.5 * x**2) / math.sqrt(2 * math.pi)
+    linear = {"silu": 1.0, "gelu_sigmoid": 1.702, "gelu_tanh": 2 * math.sqrt(2 / math.pi)}[activation]
+    cubic = 0.044715 * linear if activation == "gelu_tanh" else 0.0
+    with np.errstate(over="ignore"):
+        share, rest = (1 / (1 + np.exp(sign * (linear * x + cubic * x**3))) for sign in (-1, 1))
+    return share + x * share * rest * (linear + 3 * cubic * x**2)
+
+
+def activation_grad(
+    dy: np.ndarray, x: np.ndarray, up: np.ndarray | None, *, activation: str, with_y: bool
+) -> tuple[np.ndarray, ...]:
+    upstream, activated = dy.astype(np.float64), activate(x, activation)
+    factor = 1.0 if up is None else up.astype(np.float64)
+    dx, dup = upstream * slope(x, activation) * factor, np.zeros(1) if up is None else upstream * activated
+    return tuple(map(np.asarray, (dx, dup, activated * factor if with_y else np.zeros(1))))
+
+
 def gated_activation(gate: np.ndarray, up: np.ndarray, *, activation: str) -> np.ndarray:
     return np.asarray(activate(gate, activation) * up.astype(np.float64))
 

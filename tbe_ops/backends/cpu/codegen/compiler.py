@@ -1,9 +1,11 @@
 """Picks the schedule that fits a graph, and has TVM compile the result."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tbe_ops.backends.cpu.codegen.across_rows import AcrossRowsSchedule
+from tbe_ops.backends.cpu.codegen.constants import WithConstants, is_single_constant
 from tbe_ops.backends.cpu.codegen.elementwise import ElementwiseSchedule
 from tbe_ops.backends.cpu.codegen.evaluator import DTYPES
 from tbe_ops.backends.cpu.codegen.frame import CpuSchedule, kernel_functions
@@ -35,6 +37,10 @@ def schedule_for(graph: Graph) -> CpuSchedule:
             raise NotImplementedError(
                 f"{tensor.op.name} is {element_type(tensor)}, but the CPU backend computes only in {', '.join(DTYPES)}"
             )
+    constants = list(filter(is_single_constant, graph.outputs))
+    if 0 < len(constants) < len(graph.outputs):
+        others = [output for output in graph.outputs if not is_single_constant(output)]
+        return WithConstants(schedule_for(replace(graph, outputs=others)), constants)
     if all(len(tensor.shape) and not any(is_constant(size, 0) for size in tensor.shape) for tensor in tensors):
         for kind in (ElementwiseSchedule, RowwiseSchedule, ProductSchedule, AcrossRowsSchedule, NormSchedule):
             if schedule := kind.accepting(graph):
