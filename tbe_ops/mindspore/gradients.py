@@ -16,7 +16,7 @@ from tbe_ops.operators.registry import Operator
 
 def bprop(operator: Operator, attributes: Mapping[str, Any], input_count: int) -> Callable[..., Tensors] | None:
     rules = operator.part("mindspore_rules")
-    if rules is None:
+    if rules is None or operator.declaration.is_backward:
         return None
     backward = rules.gradients(operator.name, **attributes)
 

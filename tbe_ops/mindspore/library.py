@@ -14,7 +14,7 @@ import mindspore as ms
 from mindspore._c_expression.typing import type_to_type_id
 
 from tbe_ops import bridge
-from tbe_ops.core.declarations import DTYPES, declarations
+from tbe_ops.core.declarations import DTYPES, framework_declarations
 from tbe_ops.core.errors import ToolchainError
 from tbe_ops.core.files import locked, replacing
 from tbe_ops.core.locations import IMPL, PACKAGE
@@ -58,7 +58,9 @@ def _build(library: Path) -> None:
     )
     dtype_ids = {name: type_to_type_id(getattr(ms, name)) for name in DTYPES}
     source = library.with_name("operators.cc")
-    text = template.render(declarations=declarations().values(), node_methods=_node_methods(), dtype_ids=dtype_ids)
+    text = template.render(
+        declarations=framework_declarations().values(), node_methods=_node_methods(), dtype_ids=dtype_ids
+    )
     source.write_text(text, encoding="utf-8")
     flags = ["-std=c++17", "-O1", "-fvisibility=hidden", f"-D_GLIBCXX_USE_CXX11_ABI={int(_has_cxx11_strings())}"]
     includes = [f"-iquote{folder}" for folder in (library.parent, _FOLDER, bridge.INCLUDE)]

@@ -13,7 +13,7 @@ from tbe_ops.core.binding import Layout, output_dtypes
 from tbe_ops.core.declarations import Declaration, attributes_from_options
 from tbe_ops.core.errors import ArgumentError, in_call_of
 from tbe_ops.mindspore import gradients, library
-from tbe_ops.operators.registry import operators
+from tbe_ops.operators.registry import framework_operators
 
 LIBRARY = library.load()
 
@@ -47,7 +47,7 @@ def registration(declaration: Declaration, target: str, attributes: Mapping[str,
 @functools.cache
 def primitive(name: str, target: str, are_given: tuple[bool, ...], values: tuple[Any, ...]) -> ops.Custom:
     """`are_given` tells of each input, and `values` are those of all the attributes, in their declared order."""
-    operator = operators()[name]
+    operator = framework_operators()[name]
     declaration = operator.declaration
     attributes = {attribute.name: value for attribute, value in zip(declaration.attributes, values, strict=True)}
     absent = [place for place, is_given in enumerate(are_given) if not is_given and any(are_given[place:])]
@@ -76,7 +76,7 @@ class _Selector(ops.PrimitiveWithInfer):
 
     def __call__(self, name: str, options: tuple[Any, ...], *tensors: Any) -> ops.Custom:
         layouts: list[Layout | None] = []
-        for each, tensor in zip(operators()[name].declaration.inputs, tensors, strict=True):
+        for each, tensor in zip(framework_operators()[name].declaration.inputs, tensors, strict=True):
             if tensor is None and each.optional:
                 layouts.append(None)
             elif not isinstance(tensor, ms.Tensor):
@@ -92,7 +92,7 @@ class _Selector(ops.PrimitiveWithInfer):
 
     def __infer__(self, name: dict[str, Any], options: dict[str, Any], *tensors: dict[str, Any]) -> dict[str, Any]:
         layouts: list[Layout | None] = []
-        for each, tensor in zip(operators()[name["value"]].declaration.inputs, tensors, strict=True):
+        for each, tensor in zip(framework_operators()[name["value"]].declaration.inputs, tensors, strict=True):
             if isinstance(tensor["dtype"], ms.dtype.TensorType):
                 dtype = tensor["dtype"].element_type()
                 layouts.append(Layout(_DTYPE_NAMES.get(dtype, str(dtype)), tuple(tensor["shape"])))
@@ -107,7 +107,7 @@ select = _Selector()
 
 
 def _select(name: str, options: Sequence[Any], layouts: Sequence[Layout | None]) -> ops.Custom:
-    declaration, target = operators()[name].declaration, ms.get_context("device_target")
+    declaration, target = framework_operators()[name].declaration, ms.get_context("device_target")
     try:
         if target not in ("CPU", "Ascend"):
             raise ArgumentError(f"the device target is {target}; it must be CPU or Ascend")
@@ -125,7 +125,7 @@ def _select(name: str, options: Sequence[Any], layouts: Sequence[Layout | None])
 @functools.lru_cache(maxsize=1024)
 def _check(name: str, layouts: tuple[Layout | None, ...], attributes: tuple[tuple[str, Any], ...]) -> None:
     """What cannot be checked yet is left to shape inference and to the bridge."""
-    operator = operators()[name]
+    operator = framework_operators()[name]
     if any(layout and layout.shape == _UNKNOWN_RANK for layout in layouts):
         output_dtypes(operator.declaration, [layout.dtype if layout else None for layout in layouts], dict(attributes))
     else:

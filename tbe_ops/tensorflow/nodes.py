@@ -9,7 +9,7 @@ import tensorflow as tf
 from tbe_ops.core.binding import Layout, output_dtypes
 from tbe_ops.core.declarations import SAME, UNKNOWN, attributes_from_options
 from tbe_ops.core.errors import ArgumentError, in_call_of
-from tbe_ops.operators.registry import operators
+from tbe_ops.operators.registry import framework_operators
 from tbe_ops.tensorflow import library
 
 TensorType = tuple[str, tuple[int, ...] | None]  # a dtype, and a shape unless the rank is unknown
@@ -17,7 +17,7 @@ TensorType = tuple[str, tuple[int, ...] | None]  # a dtype, and a shape unless t
 
 def call(name: str, inputs: Sequence[Any], options: Sequence[Any]) -> Any:
     """Run or trace an operator. `inputs` and `options` are in their declared order, with None for an absent input."""
-    declaration = operators()[name].declaration
+    declaration = framework_operators()[name].declaration
     try:
         tensors = [
             _tensor(each.name, value, each.optional) for each, value in zip(declaration.inputs, inputs, strict=True)
@@ -76,7 +76,7 @@ def _node_attributes(
     name: str, types: tuple[TensorType | None, ...], given: tuple[tuple[str, Any], ...]
 ) -> Mapping[str, Any]:
     """With the outputs' types. What cannot be checked yet is left to the shape function, and then to the kernel."""
-    operator, attributes = operators()[name], dict(given)
+    operator, attributes = framework_operators()[name], dict(given)
     declaration, shapes = operator.declaration, [each[1] for each in types if each]
     layouts = [each and Layout(each[0], each[1] or ()) for each in types]
     if None not in shapes:

@@ -9,7 +9,7 @@ import torch
 from tbe_ops.core.binding import Layout
 from tbe_ops.core.declarations import UNKNOWN, Declaration, attributes_from_node, options_from_attributes
 from tbe_ops.core.errors import ArgumentError, DtypeError, in_call_of
-from tbe_ops.operators.registry import Operator, operators
+from tbe_ops.operators.registry import Operator, framework_operators
 from tbe_ops.torch import gradients, onnx_export
 from tbe_ops.torch.serving import check_devices
 from tbe_ops.torch.tensors import dtype_name, to_array, to_tensor
@@ -110,4 +110,4 @@ def _register(operator: Operator) -> Callable[..., Any]:
     return call
 
 
-CALLS = {name: _register(operator) for name, operator in operators().items()}
+CALLS = {name: _register(operator) for name, operator in framework_operators().items()}
