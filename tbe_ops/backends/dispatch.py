@@ -14,7 +14,7 @@ from tbe_ops.core.arrays import as_array, dense, is_lazy, overlaps_itself
 from tbe_ops.core.binding import Arrays, Binding, Layout
 from tbe_ops.core.chips import find_chip
 from tbe_ops.core.declarations import Declaration, packaged_declarations
-from tbe_ops.core.errors import ArgumentError, DtypeError, in_call_of
+from tbe_ops.core.errors import TORCH_CONVERSION, ArgumentError, DtypeError, in_call_of
 from tbe_ops.core.formats import Tensor, holding
 from tbe_ops.core.interruptions import undisturbed
 
@@ -23,7 +23,7 @@ Bind = Callable[..., Binding]
 
 DEFAULT_SOC = "Ascend910B1"
 _BACKENDS = ("cpu", "sim")
-_REMEMBERED_CALLS = 512  # for each operator, so that memory stays flat as lengths vary
+REMEMBERED_CALLS = 512  # for each operator, so that memory stays flat as lengths vary
 
 
 class Dispatcher:
@@ -31,7 +31,7 @@ class Dispatcher:
         self._name, self._bind, self._works_in_place = stem.removeprefix("fused_"), bind, works_in_place
         self._shortcuts: dict[object, cpu.Launch] = {}
         self._signature: Callable[..., bytes | None] = lambda *_: None  # until there is a launcher
-        self._resolve_again = functools.lru_cache(_REMEMBERED_CALLS, typed=True)(self._resolve)
+        self._resolve_again = functools.lru_cache(REMEMBERED_CALLS, typed=True)(self._resolve)
 
     @property
     def _declaration(self) -> Declaration:
@@ -90,7 +90,7 @@ class Dispatcher:
         given, formats = _unwrap(tensors)
         keeps_layout = not isinstance(tensors[0], Tensor) or set(binding.outputs) == {layouts[0]}
         if resolve is self._resolve_again and keeps_layout and (signature := self._signature(given, options)):
-            if len(self._shortcuts) >= _REMEMBERED_CALLS:
+            if len(self._shortcuts) >= REMEMBERED_CALLS:
                 self._shortcuts.clear()
             self._shortcuts[signature, formats, options, backend, soc] = launch
         return tuple(
@@ -141,7 +141,7 @@ def _conversion(tensor: Any) -> str:
     if hasattr(tensor, "astype"):
         return '{tensor}.astype("{dtype}")'
     if hasattr(tensor, "resolve_neg"):
-        return "{tensor}.to(torch.{dtype})"
+        return TORCH_CONVERSION
     return 'ops.to_nd({tensor}).astype("{dtype}")'
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+TORCH_CONVERSION = "{tensor}.to(torch.{dtype})"  # the NumPy functions take PyTorch's tensors too
+
 
 class ArgumentError(ValueError):
     """An argument or input file is unusable. The message names it, what was given and what fits."""

@@ -6,8 +6,8 @@ Shared code knows no operator by name. It asks `Operator.part` for these modules
                    CANN's test tool, so it needs only NumPy and Python 3.8. `PRODUCTS` names the matrix products.
     cases.py       `<name>_cases()` yields the calls that `tbe-ops check` makes.
     binding.py     optional: `bind(declaration, inputs, attributes)`, for storage formats or checks of values.
-    torch_rules.py, tensorflow_rules.py, mindspore_rules.py
-                   optional: the gradients in that framework. The adapter's gradients.py says how they are called.
+    derivatives.py optional: the derivatives, for every framework. See differentiation.py.
+    torch_rules.py optional: `<name>_autocast(*inputs)` casts them under autocast; `ROW_INPUTS` speeds up vmap.
     onnx_patterns.py, onnx_function.py
                    optional, for `fuse`: `ROOTS`, the node types that a pattern can end in, and `match(value)`; and a
                    function for each operator, with its name, that spells it in standard nodes. See patterns/onnx/.

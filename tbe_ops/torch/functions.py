@@ -10,6 +10,7 @@ from tbe_ops.core.declarations import SAME, Attribute, Declaration
 from tbe_ops.core.errors import ArgumentError
 from tbe_ops.operators.registry import Operator, operators
 from tbe_ops.torch.library import CALLS
+from tbe_ops.torch.serving import is_under_autocast
 from tbe_ops.torch.tensors import dtype_name
 
 
@@ -19,11 +20,16 @@ def _function(operator: Operator) -> Callable[..., Any]:
     inputs, _ = signatures.arguments(declaration)
     source = signatures.header(declaration, "Tensor")
     if autocast := getattr(operator.part("torch_rules"), f"{operator.name}_autocast", None):
-        source += f"    if _torch.is_autocast_enabled('cpu'):\n        {inputs} = _autocast(*{inputs})\n"
+        source += f"    if _is_autocast({declaration.inputs[0].name}):\n        {inputs} = _autocast(*{inputs})\n"
     arguments = [each.name for each in declaration.inputs]
     arguments += [_conversion(declaration, each) for each in declaration.attributes]
     source += f"    return _call({', '.join(arguments)})\n"
-    names = {"Tensor": torch.Tensor, "_torch": torch, "_autocast": autocast, "_call": CALLS[operator.name]}
+    names = {
+        "Tensor": torch.Tensor,
+        "_is_autocast": is_under_autocast,
+        "_autocast": autocast,
+        "_call": CALLS[operator.name],
+    }
     names |= {"_integers": _integers, "_dtype": _dtype, "_or_marker": _or_marker}
     return signatures.define(declaration.name, source, __name__, names)
 
@@ -41,8 +47,8 @@ def _conversion(declaration: Declaration, attribute: Attribute) -> str:
     return {"listInt": f"_integers({option})", "float": f"float({option})"}.get(attribute.type, option)
 
 
-def _integers(option: Any) -> list[int]:
-    return list(option) if isinstance(option, tuple | list | range) else [option]
+def _integers(option: Any) -> tuple[int, ...]:
+    return tuple(option) if isinstance(option, (tuple, list, range)) else (option,)
 
 
 def _dtype(option: Any, usual: Any) -> str:

@@ -1,25 +1,23 @@
 """`torch.ops.tbe_ops.<type>`: one operator for each declaration, with its inputs and attributes in that order."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from tbe_ops.core.binding import Layout
-from tbe_ops.core.declarations import UNKNOWN, Declaration, attributes_from_node, options_from_attributes
-from tbe_ops.core.errors import ArgumentError, DtypeError, in_call_of
+from tbe_ops.core.declarations import UNKNOWN, Declaration, attributes_from_node
+from tbe_ops.core.errors import TORCH_CONVERSION, ArgumentError, in_call_of
 from tbe_ops.operators.registry import Operator, framework_operators
-from tbe_ops.torch import gradients, onnx_export
-from tbe_ops.torch.serving import check_devices
-from tbe_ops.torch.tensors import dtype_name, to_array, to_tensor
-from tbe_ops.torch.threads import on_torch_threads
+from tbe_ops.torch import batching, cpu, eager, onnx_export
+from tbe_ops.torch.gradients import Derivatives
+from tbe_ops.torch.serving import check_devices, serves
+from tbe_ops.torch.tensors import Inputs, Values, dtype_name, named_values, split_arguments
 
 NAMESPACE = "tbe_ops"
 _ATTRIBUTE_TYPES = {"listInt": "int[]", "int": "int", "float": "float", "bool": "bool", "str": "str"}
-_CONVERSION = "{tensor}.to(torch.{dtype})"
-
-Tensors = Sequence[torch.Tensor | None]
+_LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
 
 
 def _signature(declaration: Declaration) -> str:
@@ -28,33 +26,16 @@ def _signature(declaration: Declaration) -> str:
     return f"({', '.join(arguments)}) -> ({', '.join(f'Tensor {tensor.name}' for tensor in declaration.outputs)})"
 
 
-def _named(declaration: Declaration, values: Sequence[Any]) -> dict[str, Any]:
-    return {attribute.name: value for attribute, value in zip(declaration.attributes, values, strict=True)}
+def _check_devices(operator: Operator, inputs: Inputs) -> None:
+    named = zip(operator.declaration.inputs, inputs, strict=True)
+    check_devices(operator.name, {each.name: tensor for each, tensor in named if tensor is not None})
 
 
-def _options(operator: Operator, values: Sequence[Any]) -> dict[str, Any]:
-    try:
-        return options_from_attributes(operator.declaration, _named(operator.declaration, values))
-    except ArgumentError as error:
-        raise in_call_of(operator.name, error, _CONVERSION) from None
-
-
-def _kernel(operator: Operator) -> Callable[..., Any]:
-    names = [tensor.name for tensor in operator.declaration.inputs]
-    options = functools.lru_cache(256)(functools.partial(_options, operator))
-
-    def run(*arguments: Any) -> Any:
-        given = {name: tensor for name, tensor in zip(names, arguments, strict=False) if tensor is not None}
-        check_devices(operator.name, given)
-        arrays = {name: to_array(tensor) for name, tensor in given.items()}
-        values = tuple([tuple(value) if type(value) is list else value for value in arguments[len(names) :]])
-        try:
-            results = on_torch_threads(operator.function, arrays | options(values))
-        except DtypeError as error:
-            raise DtypeError(error.cause, error.tensor, error.fitting, _CONVERSION) from None
-        return tuple(map(to_tensor, results)) if type(results) is tuple else to_tensor(results)
-
-    return run
+def _kernel(operator: Operator, run: Callable[[Inputs, Values], Any], *arguments: Any) -> Any:
+    inputs, values = split_arguments(operator.declaration, arguments)
+    if not all(tensor is None or tensor.is_cpu for tensor in inputs):
+        _check_devices(operator, inputs)
+    return run(inputs, values)
 
 
 def _infer(operator: Operator, *arguments: Any) -> Any:
@@ -63,15 +44,14 @@ def _infer(operator: Operator, *arguments: Any) -> Any:
     The checks see the sizes of the traced example, so that no dynamic size becomes fixed.
     """
     declaration = operator.declaration
-    inputs: Tensors = arguments[: len(declaration.inputs)]
-    given = {each.name: tensor for each, tensor in zip(declaration.inputs, inputs, strict=True) if tensor is not None}
-    check_devices(operator.name, given)
+    inputs, values = split_arguments(declaration, arguments)
+    _check_devices(operator, inputs)
     layouts = [None if tensor is None else _example_layout(tensor) for tensor in inputs]
     try:
-        attributes = attributes_from_node(declaration, _named(declaration, arguments[len(inputs) :]))
+        attributes = attributes_from_node(declaration, named_values(declaration, values))
         outputs, sizes = operator.infer(layouts, attributes)
     except ArgumentError as error:
-        raise in_call_of(operator.name, error, _CONVERSION) from None
+        raise in_call_of(operator.name, error, TORCH_CONVERSION) from None
     shapes = [None if tensor is None else tensor.shape for tensor in inputs]
     results = tuple(
         arguments[0].new_empty(sizes.symbolic_shape(each.name, shapes), dtype=getattr(torch, layout.dtype))
@@ -92,22 +72,32 @@ def _example_layout(tensor: torch.Tensor) -> Layout:
 
 
 def _register(operator: Operator) -> Callable[..., Any]:
-    """Returns what the public function calls: the operator, or while exporting to ONNX its node."""
+    """Returns what the functions and the derivatives call, with the operator's own arguments."""
     declaration, name = operator.declaration, f"{NAMESPACE}::{operator.declaration.op_type}"
+    count, run, infer = len(declaration.inputs), cpu.runner(operator), functools.partial(_infer, operator)
     torch.library.define(name, _signature(declaration), tags=[torch.Tag.pt2_compliant_tag])
-    torch.library.impl(name, "default", _kernel(operator))  # for every device, so that the refusal is ours
-    torch.library.register_fake(name, functools.partial(_infer, operator))
-    gradients.register(name, operator)
-    onnx_export.register_for_torchscript(name, operator)
     overload = getattr(getattr(torch.ops, NAMESPACE), declaration.op_type).default
+    derivatives = Derivatives(operator, overload)
+    torch.library.impl(name, "default", functools.partial(_kernel, operator, run))  # so that a refusal is ours
+    torch.library.register_fake(name, infer)
+    _LIBRARY.impl(declaration.op_type, derivatives.kernel, "Autograd", with_keyset=True)
+    onnx_export.register_for_torchscript(name, operator)
 
-    def call(*arguments: Any) -> Any:
+    def call_or_export(*arguments: Any) -> Any:
         results = overload(*arguments)
         if torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():
             return onnx_export.node(declaration, arguments, results)
         return results
 
-    return call
+    def call_or_compose(*arguments: Any) -> Any:
+        """A chip may have an operator and lack its backward operator."""
+        return (overload if serves(operator.name, *arguments[:count]) else derivatives.composed)(*arguments)
+
+    if not declaration.is_backward:
+        torch.library.register_vmap(name, batching.rule(operator, overload, infer))
+        return eager.shortcut(call_or_export, count, run, derivatives.record)
+    _LIBRARY.impl(declaration.op_type, derivatives.composed, "FuncTorchBatched")
+    return eager.shortcut(call_or_compose, count, run, lambda _, values, *inputs: overload(*inputs, *values))
 
 
 CALLS = {name: _register(operator) for name, operator in framework_operators().items()}

@@ -55,6 +55,13 @@ def serves(name: str, *inputs: Any) -> bool:
     return device_type in _DTYPES and tuple(dtypes) in _DTYPES[device_type][name]
 
 
+def is_under_autocast(tensor: torch.Tensor) -> bool:
+    for device_type in _DTYPES:  # noqa: SIM110  # `any` takes twice as long
+        if torch.is_autocast_enabled(device_type) and tensor.device.type == device_type:
+            return True
+    return False
+
+
 def check_devices(caller: str, given: Mapping[str, torch.Tensor]) -> None:
     """Tensors on the meta device pass if all are."""
     first, device = next((name, tensor.device) for name, tensor in given.items())

@@ -1,5 +1,6 @@
-"""Between tensors and NumPy arrays, sharing their memory."""
+"""An operator's arguments and results, and the way between tensors and NumPy arrays, which share their memory."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,9 +8,26 @@ import torch
 from torch.utils.dlpack import to_dlpack
 
 from tbe_ops.core.arrays import bfloat16
+from tbe_ops.core.declarations import Declaration
 from tbe_ops.core.errors import ArgumentError
 
+Inputs = tuple[torch.Tensor | None, ...]  # all that are declared
+Values = tuple[Any, ...]  # of all the attributes, in their declared order, with tuples for lists
+
 _BFLOAT16 = bfloat16()
+
+
+def split_arguments(declaration: Declaration, arguments: Sequence[Any]) -> tuple[Inputs, Values]:
+    count = len(declaration.inputs)
+    return tuple(arguments[:count]), tuple([tuple(each) if type(each) is list else each for each in arguments[count:]])
+
+
+def named_values(declaration: Declaration, values: Values) -> dict[str, Any]:
+    return {attribute.name: value for attribute, value in zip(declaration.attributes, values, strict=True)}
+
+
+def as_tuple(results: Any) -> tuple[Any, ...]:
+    return results if type(results) is tuple else (results,)
 
 
 class _Exported:

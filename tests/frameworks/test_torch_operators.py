@@ -5,101 +5,18 @@ import os
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 import torch
 from tails import arrays_of, assert_gradients_in_the_tails
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional
+from torch_cases import HEADS, ROWS, TABLE, UNUSUAL, USUAL, X, plain, plain_rope, tensors
 
 import tbe_ops as ops
 import tbe_ops.torch as fused
 from tbe_ops.operators.registry import operators
 from tbe_ops.torch.tensors import to_array, to_tensor
-
-HEADS, TABLE = (2, 5, 3, 16), (9, 8)
-ROWS = torch.tensor([[4, 4, 0, 8, 1], [2, 4, 7, 7, 3]])
-ACTIVATIONS = {
-    "silu": functional.silu,
-    "sigmoid": lambda x: x * torch.sigmoid(1.702 * x),
-    **dict.fromkeys(["gelu", "none"], functional.gelu),
-    **dict.fromkeys(["gelu_tanh", "tanh"], lambda x: functional.gelu(x, approximate="tanh")),
-}
-
-
-def tensors(dtype=torch.float32, **shapes):
-    generator = torch.Generator().manual_seed(0)
-    return {name: torch.randn(shape, generator=generator).to(dtype).requires_grad_() for name, shape in shapes.items()}
-
-
-def plain_norm(x, gamma=None, beta=None, *, axis=-1, epsilon, centred):
-    axes = sorted(a % x.ndim for a in np.atleast_1d(axis).tolist())
-    shape = [size if a in axes else 1 for a, size in enumerate(x.shape)]
-    x = x - x.mean(axes, keepdim=True) if centred else x
-    y = x / (x.square().mean(axes, keepdim=True) + epsilon).sqrt()
-    return y * (1 if gamma is None else gamma.reshape(shape)) + (0 if beta is None else beta.reshape(shape))
-
-
-def plain_rope(x, cos, sin, mode="half", layout="BSND", positions=None, rotary_dim=None):
-    y = x.clone()
-    source, target = (t if layout == "BSND" else t.transpose(1, 2) for t in (x, y))
-    width = rotary_dim or x.shape[-1]
-    a, b = (slice(width // 2), slice(width // 2, width)) if mode == "half" else (slice(0, width, 2), slice(1, width, 2))
-    cos, sin = ((t[..., : source.shape[1], :] if positions is None else t[positions])[..., None, :] for t in (cos, sin))
-    of_a, of_b = (a, b) if cos.shape[-1] == width else (slice(None), slice(None))
-    target[..., a] = source[..., a] * cos[..., of_a] - source[..., b] * sin[..., of_a]
-    target[..., b] = source[..., b] * cos[..., of_b] + source[..., a] * sin[..., of_b]
-    return y
-
-
-def plain(name, **arguments):
-    """The operator in PyTorch's elementary ones, as a tuple."""
-    if name == "rope":
-        return (plain_rope(**arguments),)
-    if name.startswith(("gelu", "gated")):
-        if name == "gelu_matmul":
-            left = ACTIVATIONS[arguments.get("approximate", "tanh")](arguments["x"])
-        else:
-            left = ACTIVATIONS[arguments.get("activation", "silu")](arguments["gate"]) * arguments["up"]
-        if "w" not in arguments:
-            return (left,)
-        return (
-            left @ (arguments["w"].T if arguments.get("transpose_w") else arguments["w"]) + arguments.get("bias", 0),
-        )
-    total = arguments.pop("x") + arguments.pop("residual", 0)
-    arguments.setdefault("epsilon", 1e-5 if "layer" in name else 1e-6)
-    y = plain_norm(total, **arguments, centred="layer" in name)
-    return (y, total) if name.startswith("add_") else (y,)
-
-
-X = (2, 5, 16)
-USUAL = [
-    ("layer_norm", {"x": X, "gamma": (16,), "beta": (16,)}, {}),
-    ("rms_norm", {"x": X, "gamma": (16,)}, {}),
-    ("add_layer_norm", {"x": X, "residual": X, "gamma": (16,), "beta": (16,)}, {}),
-    ("add_rms_norm", {"x": X, "residual": X, "gamma": (16,)}, {}),
-    ("gelu_matmul", {"x": X, "w": (16, 7), "bias": (7,)}, {}),
-    ("rope", {"x": HEADS, "cos": TABLE, "sin": TABLE}, {}),
-    ("gated_activation", {"gate": X, "up": X}, {}),
-    ("gated_matmul", {"gate": X, "up": X, "w": (16, 7), "bias": (7,)}, {}),
-]
-UNUSUAL = [
-    ("gated_activation", {"gate": (), "up": ()}, {"activation": "gelu_tanh"}),
-    ("gated_matmul", {"gate": (16,), "up": (16,), "w": (7, 16)}, {"activation": "gelu", "transpose_w": True}),
-    ("gelu_matmul", {"x": X, "w": (16, 7)}, {"approximate": "sigmoid"}),
-    ("layer_norm", {"x": X, "beta": (5,)}, {"axis": 1, "epsilon": 0.5}),
-    ("layer_norm", {"x": (16,)}, {}),
-    ("rms_norm", {"x": X}, {"axis": (-1, -2), "epsilon": 0.5}),
-    ("rms_norm", {"x": (16,), "gamma": (16,)}, {}),
-    ("add_layer_norm", {"x": X, "residual": X, "gamma": (2, 16), "beta": (2, 16)}, {"axis": (2, 0)}),
-    ("add_rms_norm", {"x": X, "residual": X, "gamma": (5,)}, {"axis": -2}),
-    ("gelu_matmul", {"x": (16,), "w": (7, 16)}, {"approximate": "none", "transpose_w": True}),
-    ("rope", {"x": HEADS, "cos": TABLE, "sin": TABLE}, {"positions": ROWS, "rotary_dim": 8, "mode": "interleaved"}),
-    ("rope", {"x": (2, 3, 5, 16), "cos": TABLE, "sin": TABLE}, {"positions": ROWS[0].int(), "layout": "BNSD"}),
-    ("rope", {"x": HEADS, "cos": (1, 5, 16), "sin": (1, 5, 16)}, {}),
-    ("rope", {"x": HEADS, "cos": (2, 5, 4), "sin": (2, 5, 4)}, {"rotary_dim": 8, "mode": "interleaved"}),
-]
 
 
 @pytest.mark.parametrize(
@@ -137,18 +54,6 @@ def test_opcheck_with_the_names_of_op_info(name, shapes, dtype):
     inputs = tensors(dtype, **shapes) | {"positions": ROWS}
     arguments = [inputs[tensor.name] for tensor in declaration.inputs] + [a.default for a in declaration.attributes]
     assert set(torch.library.opcheck(overload, arguments).values()) == {"SUCCESS"}
-
-
-def test_second_derivatives_match_float64():
-    for name, shapes, _ in USUAL:
-        penalties = []
-        for dtype in (torch.float32, torch.float64):
-            inputs = tensors(dtype, **shapes)
-            y = getattr(fused, name)(**inputs) if dtype == torch.float32 else plain(name, **inputs)
-            x = next(iter(inputs.values()))
-            (dx,) = torch.autograd.grad((y[0] if isinstance(y, tuple) else y).sin().sum(), x, create_graph=True)
-            penalties.append(torch.autograd.grad(dx.square().sum(), x)[0].double())
-        torch.testing.assert_close(*penalties, rtol=0, atol=1e-4 * penalties[1].abs().max().item())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -42,9 +42,8 @@ def run(model):
     """The output, and how often each operator type ran."""
 
     def calls():
-        return Counter(
-            {operators()[n].declaration.op_type: entry["calls"] for n, entry in ops.stats()["operators"].items()}
-        )
+        used = ops.stats()["operators"]
+        return Counter({each.declaration.op_type: used[n]["calls"] for n, each in operators().items() if n in used})
 
     before = calls()
     torch.manual_seed(1)

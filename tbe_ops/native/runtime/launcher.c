@@ -90,7 +90,13 @@ static PyObject *signature(PyObject *module, PyObject *const *arguments, Py_ssiz
     return PyBytes_FromStringAndSize((char *)words, count * sizeof *words);
 }
 
-/* launch(inputs, results=None): the caller vouches that they are dense and are what `prepare` was told of. */
+static void *data_of(PyObject *tensor) {
+    if (tensor == Py_None) return NULL;
+    return PyLong_CheckExact(tensor) ? PyLong_AsVoidPtr(tensor) : PyArray_DATA((PyArrayObject *)tensor);
+}
+
+/* launch(inputs, results=None), each an array, an address or None: the caller vouches that they are dense and are what
+   `prepare` was told of. */
 static PyObject *launch(PyObject *capsule, PyObject *const *arguments, Py_ssize_t argument_count) {
     int64_t start = nanoseconds();
     prepared *call = PyCapsule_GetPointer(capsule, NULL);
@@ -98,10 +104,7 @@ static PyObject *launch(PyObject *capsule, PyObject *const *arguments, Py_ssize_
     Py_ssize_t input_count = PyTuple_GET_SIZE(inputs), output_count = PyTuple_GET_SIZE(call->outputs);
     void *tensors[input_count + output_count];
 
-    for (Py_ssize_t index = 0; index < input_count; index++) {
-        PyObject *input = PyTuple_GET_ITEM(inputs, index);
-        tensors[index] = input == Py_None ? NULL : PyArray_DATA((PyArrayObject *)input);
-    }
+    for (Py_ssize_t index = 0; index < input_count; index++) tensors[index] = data_of(PyTuple_GET_ITEM(inputs, index));
     PyObject *results = PyTuple_New(output_count);
     if (!results) return NULL;
     for (Py_ssize_t index = 0; index < output_count; index++) {
@@ -113,7 +116,7 @@ static PyObject *launch(PyObject *capsule, PyObject *const *arguments, Py_ssize_
             return NULL;
         }
         PyTuple_SET_ITEM(results, index, result);
-        tensors[input_count + index] = PyArray_DATA((PyArrayObject *)result);
+        tensors[input_count + index] = data_of(result);
     }
 
     int status = TBE_OK;

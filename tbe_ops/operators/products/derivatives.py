@@ -21,14 +21,10 @@ def _wants_left(call: Call) -> bool:
     return any(name in call.wanted for name in ("x", "gate", "up"))
 
 
-def _activation_grad(arrays: Arrays, call: Call) -> Callable[..., Tensors]:
-    """(dy, gate, up) gives (dgate, dup), and (dy, x, None) gives (dx, the activated x)."""
+def _activation_grad(arrays: Arrays, call: Call, with_y: bool) -> Callable[..., Tensors]:
+    """From (dy, x, up) to (dx, dup, y). The gate counts as x, and y is a product's left factor."""
     activation = call.attributes["activation"] if _is_gated(call) else _GELUS[call.attributes["approximate"]]
-    return arrays.operator("activation_grad", activation=activation)
-
-
-def _gated_activation(arrays: Arrays, call: Call) -> Callable[..., Tensor]:
-    return arrays.operator("gated_activation", activation=call.attributes.get("activation", "silu"))
+    return arrays.operator("activation_grad", activation=activation, with_y=with_y)
 
 
 def saved(call: Call) -> tuple[str, ...]:
@@ -39,49 +35,41 @@ def saved(call: Call) -> tuple[str, ...]:
 
 
 def backward(arrays: Arrays, call: Call) -> Rule:
-    activation_grad, gated_activation = _activation_grad(arrays, call), _gated_activation(arrays, call)
     is_gated, of_left, is_transposed = _is_gated(call), _wants_left(call), call.attributes.get("transpose_w")
-    of_gate, of_up, of_w, of_bias = (name in call.wanted for name in ("gate", "up", "w", "bias"))
+    of_x = "x" in call.wanted or "gate" in call.wanted
+    of_up, of_w, of_bias = (name in call.wanted for name in ("up", "w", "bias"))
+    activation_grad = _activation_grad(arrays, call, of_w)
 
     def of_activation(tensors: Tensors, upstream: Tensors) -> Tensors:
-        if not of_gate:
-            return None, gated_activation(tensors[0], upstream[0])
-        dgate, dup = activation_grad(upstream[0], tensors[0], tensors[1])
-        return dgate, dup if of_up else None
+        dgate, dup, _ = activation_grad(upstream[0], tensors[0], tensors[1])
+        return dgate if of_x else None, dup if of_up else None
 
     def of_product(tensors: Tensors, upstream: Tensors) -> Tensors:
         x, dy = tensors[0], arrays.rows(upstream[0])  # the products are in dy's dtype, as those of a stock layer are
-        found: Tensors = (None, None) if is_gated else (None,)
-        left, dw = None, None
+        dx, dup, dw = None, None, None
+        d_left = x  # any will do for the left factor alone
         if of_left:
             d_left = arrays.matmul(dy, arrays.cast(tensors[-3], dy), False, not is_transposed)
             d_left = arrays.reshape(arrays.cast(d_left, x), arrays.shape(x))
-            if is_gated:
-                found = of_activation(tensors, (d_left,))
-            else:
-                dx, left = activation_grad(d_left, x, None)
-                found = (dx,)
-        if of_w:
-            if is_gated:
-                left = gated_activation(x, tensors[1])
-            elif not of_left:
-                left = activation_grad(x, x, None)[1]
-            left = arrays.cast(arrays.rows(left), dy)
-            dw = arrays.matmul(dy, left, True, False) if is_transposed else arrays.matmul(left, dy, True, False)
-        return found + (dw, arrays.sum(arrays.wide(dy), 0) if of_bias else None)  # noqa: RUF005
+        if of_left or of_w:
+            dx, dup, left = activation_grad(d_left, x, tensors[1] if is_gated else None)
+            if of_w:
+                left = arrays.cast(arrays.rows(left), dy)
+                dw = arrays.matmul(dy, left, True, False) if is_transposed else arrays.matmul(left, dy, True, False)
+        dx, dbias = dx if of_x else None, arrays.sum(arrays.wide(dy), 0) if of_bias else None
+        return (dx, dup if of_up else None, dw, dbias) if is_gated else (dx, dw, dbias)
 
     return of_activation if call.name == "gated_activation" else of_product
 
 
 def tangents(arrays: Arrays, call: Call) -> Rule:
-    activation_grad, gated_activation = _activation_grad(arrays, call), _gated_activation(arrays, call)
+    """The activations work element by element, so the backward operator serves this direction too."""
     is_gated, is_transposed = _is_gated(call), call.attributes.get("transpose_w", False)
+    slopes, with_left = _activation_grad(arrays, call, False), _activation_grad(arrays, call, True)
 
     def of_activation(inputs: Tensors, tangents: Tensors) -> Tensors:
-        x, up = inputs[0], inputs[1] if is_gated else None
-        terms = [] if tangents[0] is None else [activation_grad(tangents[0], x, up)[0]]
-        if "up" in call.wanted:
-            terms.append(gated_activation(x, tangents[1]))
+        x, up, moves = inputs[0], inputs[1] if is_gated else None, tangents[: 1 + is_gated]
+        terms = [slopes(move, x, up)[place] for place, move in enumerate(moves) if move is not None]
         return (sum(terms[1:], terms[0]),)
 
     def of_product(inputs: Tensors, tangents: Tensors) -> Tensors:
@@ -90,7 +78,7 @@ def tangents(arrays: Arrays, call: Call) -> Rule:
         if _wants_left(call):
             dy = dy + arrays.matmul(arrays.rows(of_activation(inputs, tangents)[0]), w, False, is_transposed)
         if dw is not None:
-            left = gated_activation(x, inputs[1]) if is_gated else activation_grad(x, x, None)[1]
+            left = with_left(x, x, inputs[1] if is_gated else None)[2]
             dy = dy + arrays.matmul(arrays.rows(left), dw, False, is_transposed)
         return (dy if dbias is None else dy + dbias,)
 
@@ -100,6 +88,7 @@ def tangents(arrays: Arrays, call: Call) -> Rule:
 def composed(arrays: Arrays, call: Call) -> Rule:
     """Nothing is computed as 1 − sigmoid, 1 + tanh or 1 + erf, which cancel in a tail."""
     linear, cubic = _LOGISTIC.get(call.attributes["activation"], (0.0, 0.0))
+    with_y = call.attributes["with_y"]
 
     def rule(dy: Tensor, x: Tensor, up: Tensor = None) -> Tensors:
         dy, bounded = arrays.wide(dy), arrays.maximum(arrays.wide(x), -_FLAT)
@@ -113,8 +102,9 @@ def composed(arrays: Arrays, call: Call) -> Rule:
             share = 0.5 * arrays.erfc(near * -_SQRT_HALF)
             density = arrays.exp(-0.5 * near * near) * _NORMAL_PEAK
         value, dx = bounded * share, dy * (share + near * density)
-        if up is None:
-            return arrays.cast(dx, x), arrays.cast(value, x)
-        return arrays.cast(dx * arrays.wide(up), x), arrays.cast(dy * value, x)
+        dup = unused = 0 * arrays.ones((1,), x)
+        if up is not None:
+            dx, dup, value = dx * arrays.wide(up), arrays.cast(dy * value, x), value * arrays.wide(up)
+        return arrays.cast(dx, x), dup, arrays.cast(value, x) if with_y else unused
 
     return rule

@@ -31,7 +31,8 @@ def backward(arrays: Arrays, call: Call) -> Rule:
     def into_table(dy: Tensor, factor: Tensor, table: Tensor, positions: Tensor, width: Tensor) -> Tensor:
         """`factor` is what each element of the result has its entry multiplied by."""
         batch, length, columns = arrays.shape(dy)[0], arrays.shape(dy)[length_axis], arrays.shape(table)[-1]
-        by_token = arrays.sum(arrays.wide(dy) * arrays.wide(factor), head_axis)[..., :width]
+        by_token = arrays.sum(arrays.wide(dy) * arrays.wide(factor), head_axis)
+        by_token = by_token[..., :rotary_dim] if rotary_dim else by_token
         sharing = width // columns
         shared = (batch, length, sharing, columns) if is_half else (batch, length, columns, sharing)
         by_token = arrays.sum(arrays.reshape(by_token, shared), 2 if is_half else 3)
