@@ -8,11 +8,9 @@ Shared code knows no operator by name. It asks `Operator.part` for these modules
     binding.py     optional: `bind(declaration, inputs, attributes)`, for storage formats or checks of values.
     derivatives.py optional: the derivatives, for every framework. See differentiation.py.
     torch_rules.py optional: `<name>_autocast(*inputs)` casts them under autocast; `ROW_INPUTS` speeds up vmap.
-    onnx_patterns.py, onnx_function.py
-                   optional, for `fuse`: `ROOTS`, the node types that a pattern can end in, and `match(value)`; and a
-                   function for each operator, with its name, that spells it in standard nodes. See patterns/onnx/.
-    tensorflow_patterns.py
-                   optional, for `fuse`: `RECOGNISERS`, and `FRAGMENTS`, only reported. See patterns/tensorflow/.
+    patterns.py    optional, for `fuse`: `STARTS` and `matches(step)`, for ONNX and TensorFlow. See fusion/search.py.
+    onnx_function.py
+                   with patterns.py: a function for each operator, with its name, that spells it in standard nodes.
     profile.py     optional: `PROFILERS`, for `tbe-ops profile` and `tune`. See emulator/cycles/profile.py.
     benchmark.py   optional: `SUITES`, the workloads that `tbe-ops bench` times. See core/workloads.py.
     torch_peers.py, onnx_peers.py, tensorflow_peers.py, mindspore_peers.py

@@ -1,4 +1,9 @@
-"""What the operators' fusion patterns are written with: views of a graph, and records of what was found in it."""
+"""What the operators' fusion patterns are written with.
+
+graph.py    a model in a small vocabulary that is neither ONNX's nor TensorFlow's; onnx/ and tensorflow/ translate
+algebra.py  a tensor as a polynomial of others, so that every order and grouping of a formula looks the same
+match.py    what a pattern reports
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple

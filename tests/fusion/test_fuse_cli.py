@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -12,7 +11,7 @@ import pytest
 from onnx_support import write
 
 from tbe_ops.fusion.verification import compare
-from tbe_ops.operators.products import onnx_patterns as gelu_matmul
+from tbe_ops.operators.products import patterns
 
 ROWS = "(float[B, 64] x) => (float[B, 64] y)"
 BODY = "n = LayerNormalization(x, gamma) g = Gelu(n) z = Gemm(g, w) h = Gelu(z) y = Gemm<alpha=2.0>(h, w)"
@@ -47,11 +46,10 @@ def test_json(cli, tmp_path):
 
 
 def test_a_wrong_rewrite_fails_verification_and_leaves_nothing(cli, tmp_path, monkeypatch):
-    def transposing(y, match=gelu_matmul.match):
-        fusion = match(y)
-        return fusion and replace(fusion, attributes={**fusion.attributes, "transpose_w": 1})
+    def transposing(step, matches=patterns.matches):
+        return [each.but(attributes={**each.attributes, "transpose_w": True}) for each in matches(step)]
 
-    monkeypatch.setattr(gelu_matmul, "match", transposing)
+    monkeypatch.setattr(patterns, "matches", transposing)
     model = make_model(tmp_path / "a.onnx", external=True)
     (tmp_path / "b.onnx").write_text("earlier")
     before = contents(tmp_path)

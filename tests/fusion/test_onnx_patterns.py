@@ -94,18 +94,6 @@ SQUEEZED_ROPE = ["Squeeze", "Squeeze", "FusedRope"]
             "x = Add(a, b) z = Relu(x) " + RMS,
             ["FusedAddRmsNorm", "Relu"],
         ),
-        case(
-            "residual that may broadcast",
-            "(float[B, 8] a, float[C, 8] b) => (float[B, 8] y)",
-            "x = Add(a, b) " + RMS,
-            ["Add", *RMS_NORM],
-        ),
-        case(
-            "gamma from the sum",
-            "(float[8] a, float[8] b) => (float[8] y)",
-            "x = Add(a, b) scale = Relu(x) y = LayerNormalization(x, scale)",
-            ["Add", "Relu", *LAYER_NORM],
-        ),
         case("RoPE", HEADS, ROPE, SQUEEZED_ROPE, opset=11),
         case("BSND", HEADS.replace("3, S", "S, 3").replace("1, S", "S, 1"), ROPE, SQUEEZED_ROPE),
         case("2-D tables", HEADS.replace("B, 1, S", "S"), ROPE, ["Unsqueeze", "Unsqueeze", "FusedRope"]),
@@ -154,7 +142,7 @@ def test_fuses(model, signature, body, changes, expected):
         case("alpha", MATRIX, GELU + "y = Gemm<alpha=2.0>(g, w)", "alpha = 2"),
         case("beta", MATRIX, GELU + "y = Gemm<beta=0.5>(g, w, bias)", "beta = 0.5"),
         case("transA", MATRIX.replace("M", "8"), GELU + "y = Gemm<transA=1>(g, w)", "transA"),
-        case("column of C", MATRIX.replace("M", "8"), GELU + "y = Gemm(g, w, bias)", "Gemm's C", bias=(8, 1)),
+        case("column of C", MATRIX.replace("M", "8"), GELU + "y = Gemm(g, w, bias)", "each column", bias=(8, 1)),
         case("batched w", ROWS, GELU + "y = MatMul(g, w)", "w has shape", w=(1, 8, 8)),
         case("epsilon is an input", ROWS.replace("x)", "x, float eps)"), RMS, "epsilon"),
         case("negative epsilon", ROWS, RMS, "epsilon", eps=-1e-9),
@@ -182,6 +170,19 @@ def test_leaves_alone(model, signature, body, changes, reason):
     assert not report.fused
     assert [reason in miss.reason for miss in report.near_misses] == [True], report.near_misses
     assert op_types(path.with_name("fused.onnx")) == op_types(path)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body", "reason"),
+    [
+        ("float[B, 8] a, float[C, 8] b", "x = Add(a, b) " + RMS, "may broadcast"),
+        ("float[8] a, float[8] b", "x = Add(a, b) scale = Relu(x) y = LayerNormalization(x, scale)", "depend"),
+    ],
+)
+def test_a_sum_that_must_stay_outside_is_reported(model, inputs, body, reason):
+    report = fuse_and_verify(model(f"({inputs}) => ({inputs.split(' a')[0]} y)", body))
+    assert sum(report.fused.values()) == 1 and not any("Add" in op_type for op_type in report.fused)
+    assert [(miss.operator[:8], reason in miss.reason) for miss in report.near_misses] == [("FusedAdd", True)]
 
 
 @pytest.mark.parametrize("opset", [13, 18])
@@ -294,7 +295,7 @@ TABLES = "angles = Unsqueeze(u, second) cos = Cos(angles) sin = Sin(angles) "
         ("B", TABLES + ROPE, [[0, 0, 0, 8], [0, 0, 8], [0, 0, 8]]),
         ("B", BARE_RMS, [[0, 0, 0, 8]]),
         ("B", BARE_RMS.replace("[-1]", "[-2, -1]"), [[0, 0, 1, 8]]),
-        ("B", "z = Add(x, x) " + BARE_RMS.replace("(x,", "(z,"), [[0, 0, 0, 8], None]),
+        ("B", "z = Add(x, x) " + BARE_RMS.replace("(x,", "(z,"), [[0, 0, 0, 8]] * 2),
         ("B", RMS, [None, None]),  # gamma tells the width
         ("B", GELU + "y = MatMul(g, w)", [None, None]),  # and w tells K
         ("2", TABLES + ROPE, [None] * 3),  # ATC folds a shape that is all known

@@ -193,22 +193,21 @@ def mixed_axes(x):
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (lambda x: erf_gelu(x, 1.4) @ weights(16, 16), "is 1.4, not 1.414214"),
+        (lambda x: erf_gelu(x, 1.4) @ weights(16, 16), "constants around its Erf"),
         (lambda x: tf.matmul(tf.nn.gelu(x), weights(16, 16), adjoint_a=True), "transposes"),
         (lambda x: tf.tensordot(tf.nn.gelu(x), weights(16, 16), [[1], [0]]), "transposed before"),
         (lambda x: tf.einsum("abc,bd->acd", tf.nn.gelu(x), weights(16, 16)), "not a product of the last axis"),
-        (lambda x: tf.nn.gelu(x) @ weights(16, 16, 16), "not that of a matrix"),
-        (lambda x: tf.reshape(tf.reshape(tf.nn.gelu(x), [-1, 16]) @ weights(16, 16), [8, 32, 16]), "left in shape"),
+        (lambda x: tf.nn.gelu(x) @ weights(16, 16, 16), "w has shape"),
         (lambda x: weights(16, 16) @ tf.nn.gelu(x), "not the first operand"),
-        (gelu_read_twice, "also reads"),
-        (variance_read_twice, "also reads"),
+        (gelu_read_twice, "read elsewhere"),
+        (variance_read_twice, "read elsewhere"),
         (awaited_intermediate, "control edge"),
         (mixed_axes, "different axes"),
-        (lambda x: moments_norm(x, weights(16), axes=[1]), "gamma has shape (16,)"),
+        (lambda x: moments_norm(x, weights(16), axes=[1]), "gamma is [16]"),
         (lambda x: rms(x, keepdims=False), "drops the axes"),
         (lambda x: rms(x, epsilon=tf.abs(weights(16))), "epsilon"),
         (lambda x: rms(x, epsilon=tf.fill([1, 1, 1, 1], 1e-3)), "broadcasts the result"),
-        (lambda x: tf.tanh(x) * tf.math.rsqrt(tf.reduce_mean(x * x, -1, keepdims=True) + 1e-6), "does not scale x"),
+        (lambda x: tf.tanh(x) * tf.math.rsqrt(tf.reduce_mean(x * x, -1, keepdims=True) + 1e-6), "statistics are not those"),
         (lambda x: rms(tf.cast(x, "float64")), "float64"),
     ],
 )
@@ -222,6 +221,15 @@ def test_look_alikes_are_left_and_explained(fused, function, reason):
 def test_what_is_no_parameter_stays_outside(fused):
     report, nodes = fused(lambda x: (tf.nn.gelu(x) @ weights(16, 16) + x, rms(x) * weights(16, 1)), (None, 16, 16))
     assert (sorted(computing(nodes)), report.near_misses) == (["AddV2", "FusedGeluMatMul", "FusedRmsNorm", "Mul"], [])
+
+
+@pytest.mark.parametrize(("shape", "added"), [([-1, 1], (4,)), ([-1, 2], (2,)), ([4, 3], (3,)), ([1, 3, 4], (4,))])
+def test_a_bias_after_a_reshape_to_other_columns_stays_outside(fused, shape, added):
+    def function(x):
+        return tf.reshape(tf.reshape(tf.nn.gelu(x), [-1, 4]) @ weights(4, 4), shape) + weights(*added)
+
+    _, nodes = fused(function, (3, 4))
+    assert computing(nodes).count("AddV2") == len(only(nodes, "FusedGeluMatMul").input) - 1 == 1
 
 
 def test_a_sum_that_may_broadcast_stays_outside(fused):

@@ -12,13 +12,13 @@ from tbe_ops.fusion.onnx import storage
 from tbe_ops.fusion.onnx.already_fused import FusedOnnxModel, attributes_of, take_form
 from tbe_ops.fusion.onnx.functions import add_functions
 from tbe_ops.fusion.onnx.reading import read
-from tbe_ops.fusion.onnx.rewriting import rewrite
+from tbe_ops.fusion.onnx.rewriting import rewrite, runtime_warnings
 from tbe_ops.fusion.options import Options
 from tbe_ops.fusion.report import AlreadyFusedError, NearMiss, Report
 from tbe_ops.fusion.selection import Selection
 from tbe_ops.fusion.support import reported_type
 from tbe_ops.fusion.verification import TOLERANCES
-from tbe_ops.patterns.onnx.replacement import DOMAIN
+from tbe_ops.patterns.onnx.values import DOMAIN
 
 _NEWEST_FOR_ATC = 18  # where CANN's published parsers for standard operators stop
 
@@ -30,6 +30,7 @@ def fuse_model(path: Path, output: Path, options: Options) -> Report:
     nodes = [node for node in model.graph.all_nodes() if node.domain == DOMAIN]
     report = _describe(model, nodes, near_misses)
     selection.explain(report)
+    report.warnings += runtime_warnings(model)
     if options.target == "atc":
         for node in nodes:
             take_form(node, node.meta["operands"], options.soc)

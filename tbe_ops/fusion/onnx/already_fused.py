@@ -21,12 +21,12 @@ from tbe_ops.fusion.onnx import storage
 from tbe_ops.fusion.support import form_on_chip
 from tbe_ops.operators.registry import operator_of
 from tbe_ops.patterns import TensorType
-from tbe_ops.patterns.onnx.replacement import known_sizes
 from tbe_ops.patterns.onnx.values import (
     Value,
     constant,
     dtype,
     follows_open_size,
+    known_sizes,
     operands,
     producer,
     sizes,
@@ -59,28 +59,33 @@ class FusedOnnxModel:
         return any(map(_sizes_to_state, self._ours))
 
     def save_with_sizes(self, output: Path) -> None:
-        names = {value.name for value in ir.convenience.create_value_mapping(self._model.graph).values()}
-
-        def named(name: str) -> Value:
-            while name in names:
-                name += "_"
-            names.add(name)
-            return ir.Value(name=name)
-
-        for node, shapes in [(node, _sizes_to_state(node)) for node in self._ours]:
-            for place, shape in shapes.items():
-                stem = f"{node.outputs[0].name}/input{place}"
-                wanted, stated = named(f"{stem}_shape"), named(stem)
-                value = {"value": ir.tensor(np.array(shape, "int64"))}
-                node.prepend(
-                    [
-                        ir.node("Constant", [], value, outputs=[wanted], name=wanted.name),
-                        ir.node("Reshape", [node.inputs[place], wanted], outputs=[stated], name=stated.name),
-                    ]
-                )
-                node.replace_input_with(place, stated)
+        state_sizes(self._model, self._ours)
         with storage.saving(self._model, self._path, output):
             pass
+
+
+def state_sizes(model: ir.Model, ours: Sequence[ir.Node]) -> None:
+    """Put a Reshape in front of each input that would reach ATC without a size that the kernel needs."""
+    names = {value.name for value in ir.convenience.create_value_mapping(model.graph).values()}
+
+    def named(name: str) -> Value:
+        while name in names:
+            name += "_"
+        names.add(name)
+        return ir.Value(name=name)
+
+    for node, shapes in [(node, _sizes_to_state(node)) for node in ours]:
+        for place, shape in shapes.items():
+            stem = f"{node.outputs[0].name}/input{place}"
+            wanted, stated = named(f"{stem}_shape"), named(stem)
+            value = {"value": ir.tensor(np.array(shape, "int64"))}
+            node.prepend(
+                [
+                    ir.node("Constant", [], value, outputs=[wanted], name=wanted.name),
+                    ir.node("Reshape", [node.inputs[place], wanted], outputs=[stated], name=stated.name),
+                ]
+            )
+            node.replace_input_with(place, stated)
 
 
 def take_form(node: ir.Node, inputs: Sequence[TensorType | None], soc: str | None) -> bool:
@@ -161,4 +166,7 @@ def _is_lost(value: Value, axis: int) -> bool:
     reshape = producer(value, "Reshape")
     if reshape and (shape := constant(operands(reshape)[1])) is not None and shape[axis] > 0:
         return False
-    return follows_open_size(value) if value.producer() else not (sizes(value) or ())[axis].is_Integer
+    root = value
+    while node := producer(root, "Squeeze", "Unsqueeze"):
+        root = uncast(operands(node)[0])
+    return follows_open_size(value) if root.producer() else not (sizes(value) or ())[axis].is_Integer

@@ -9,8 +9,7 @@ from onnxscript import ir
 
 from tbe_ops.operators.registry import operator_of
 from tbe_ops.patterns.onnx.body import Body
-from tbe_ops.patterns.onnx.replacement import DOMAIN
-from tbe_ops.patterns.onnx.values import FLOATS
+from tbe_ops.patterns.onnx.values import DOMAIN, FLOATS
 
 _FUNCTIONS_IR, _OVERLOADS_IR = 8, 10
 

@@ -1,154 +1,141 @@
-"""Replacing matches with our nodes, through onnxscript's rewriter."""
+"""Writing fused nodes into an ONNX model."""
 
-import functools
-from collections.abc import Callable
-from types import ModuleType
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import onnx
+import sympy
 from onnxscript import ir
-from onnxscript.rewriter import pattern
 
+from tbe_ops.fusion.onnx.already_fused import state_sizes
 from tbe_ops.fusion.report import NearMiss
-from tbe_ops.fusion.selection import Candidate, Selection
-from tbe_ops.fusion.support import compiled_axes
-from tbe_ops.operators.registry import operator_of, parts
-from tbe_ops.patterns.onnx.replacement import DOMAIN, Feed, Replacement
-from tbe_ops.patterns.onnx.values import Value, dtype, follows_open_size, operands, producer, sizes, uncast
+from tbe_ops.fusion.search import Fusion, search
+from tbe_ops.fusion.selection import Selection
+from tbe_ops.patterns.graph import OUR_TYPES, Tensor
+from tbe_ops.patterns.match import unit_axes
+from tbe_ops.patterns.onnx.translations import RUNTIME_DOMAIN
+from tbe_ops.patterns.onnx.values import DOMAIN, Value
+from tbe_ops.patterns.onnx.view import OnnxGraph
+
+_AXES_AS_INPUT = 13  # of Squeeze and Unsqueeze, since this opset
 
 
 def rewrite(model: ir.Model, selection: Selection) -> list[NearMiss]:
     """The new nodes are in our domain, and each keeps its operands' dtypes and shapes in `meta["operands"]`."""
-    rewriter = _Rewriter(model.opset_imports[""], selection)
-    rules = [
-        pattern.RewriteRule(_ending_in(root), functools.partial(rewriter.replace, kind), remove_nodes=False)
-        for kind in parts("onnx_patterns")
-        for root in kind.ROOTS
+    fusions, near_misses = search(OnnxGraph(model), selection)
+    if fusions:
+        writer = _Writer(model)
+        nodes = [writer.write(fusion) for fusion in fusions]
+        model.opset_imports[DOMAIN] = 1
+        model.graph.sort()  # a residual sum now comes from its norm, and may have had earlier readers
+        ir.passes.common.RemoveUnusedNodesPass()(model)
+        state_sizes(model, [node for node in nodes if node.graph is not None])
+    return near_misses
+
+
+def runtime_warnings(model: ir.Model) -> list[str]:
+    """One for each type of node that is left and that only ONNX Runtime knows."""
+    opset = model.opset_imports[""]
+    counts = Counter(
+        node.op_type
+        for node in model.graph.all_nodes()
+        if node.domain == RUNTIME_DOMAIN
+        or (not node.domain and node.op_type not in OUR_TYPES and not onnx.defs.has(node.op_type, opset))
+    )
+    return [
+        f"{count} {op_type} left, which is not ONNX's at opset {opset}; if ONNX Runtime's optimiser wrote it, "
+        "give the model from before that"
+        for op_type, count in sorted(counts.items())
     ]
-    pattern.RewriteRuleSet(rules).apply_to_model(model)
-    model.graph.sort()  # a residual sum now comes from its norm, and may have had earlier readers
-    return list(rewriter.near_misses.values())
 
 
-def _ending_in(op_type: str) -> Callable[..., Any]:
-    """A pattern names the last node only. Its matcher follows the algebra back, past casts and in any operand order."""
-    return lambda op: getattr(op, op_type)(_allow_other_inputs=True, _outputs=["y"])
+class _Writer:
+    def __init__(self, model: ir.Model) -> None:
+        self._opset = model.opset_imports[""]
+        self._names = set(ir.convenience.create_value_mapping(model.graph))
 
+    def write(self, fusion: Fusion) -> ir.Node:
+        self._fusion, self._count = fusion, 0
+        self._origins = {step.origin for step in fusion.replaced}
+        inputs = [self._value(each) for each in fusion.inputs]
+        for reader, x in fusion.shape_readers():
+            reader.origin.node.replace_input_with(0, self._value(x))
+        outputs = [self._new(each) for each in fusion.outputs]
+        name = self._unique(f"{fusion.name}/{fusion.op_type}")
+        node = ir.node(fusion.op_type, inputs, fusion.attributes, domain=DOMAIN, outputs=outputs, name=name)
+        node.meta["operands"] = [each.type for each in fusion.inputs]
+        fusion.replaced[0].origin.node.prepend(node)
+        for tensor, value in zip(fusion.outputs, outputs, strict=True):
+            self._take_over(tensor, value)
+        return node
 
-class _Rewriter:
-    def __init__(self, opset: int, selection: Selection) -> None:
-        self.opset, self.selection = opset, selection
-        self.near_misses: dict[ir.Node, NearMiss] = {}
+    def _take_over(self, tensor: Tensor, new: Value) -> None:
+        if (old := tensor.value) is not None:
+            new.name, old.name = old.name, new.name
+            new.type, new.shape = old.type, old.shape
+            old.replace_all_uses_with(new, replace_graph_outputs=True)
+        tensor.value = new
 
-    def replace(self, kind: ModuleType, op: Any, y: Value) -> Value | None:
-        if not (fusion := kind.match(y)):
-            return None
-        anchor = fusion.anchor
-        if reason := self._refusal(fusion):
-            name = anchor.name or str(anchor.outputs[0].name)
-            self.near_misses.setdefault(anchor, NearMiss(name, fusion.op_type, reason))
-            return None
-        for reader in y.consumers():
-            longer = reader.op_type in kind.ROOTS and kind.match(reader.outputs[0])
-            if longer and longer.anchor is anchor and not self._refusal(longer):
-                return None  # the rewriter will come to that node
-        self.near_misses.pop(anchor, None)
-
-        x = fusion.inputs[0].value
-        for node in fusion.replaced_nodes():
-            if node.outputs[0] is not y and sizes(node.outputs[0]) == sizes(x):
-                _move_shape_readers(node.outputs[0], x)
-        added = kind.with_residual(fusion) if hasattr(kind, "with_residual") else None
-        if added is None:
-            return self._emit(op, fusion, [y])[0]
-        result, total = self._emit(op, added, [y, x])
-        total.name, total.type, total.shape = x.name, x.type, x.shape
-        x.replace_all_uses_with(total, replace_graph_outputs=True)
-        return result
-
-    def _refusal(self, fusion: Replacement) -> str | None:
-        return fusion.obstacle() or self.selection.judge(_candidate(fusion)).refusal
-
-    def _emit(self, op: Any, fusion: Replacement, replaced: list[Value]) -> list[Value]:
-        inputs = [self._operand(op, item) for item in fusion.inputs]
-        for index, shape in _sizes_to_state(fusion).items():
-            inputs[index] = op.Reshape(inputs[index], op.Constant(value=ir.tensor(np.array(shape, "int64"))))
-        if dtype(fusion.inputs[0].value) != dtype(fusion.result):
-            inputs[0] = op.Cast(inputs[0], to=int(fusion.result.meta["dtype"]))
-        verdict = self.selection.judge(candidate := _candidate(fusion))
-        self.selection.take(candidate, verdict)
-        for index, name in verdict.casts.items():
-            inputs[index] = op.Cast(inputs[index], to=int(ir.DataType.from_numpy(np.dtype(name))))
-        declared = operator_of(fusion.op_type).declaration.attributes
-        attributes = {each.name: fusion.attributes.get(each.name, each.default) for each in declared}
-        attributes |= verdict.attributes
-        made = getattr(op, fusion.op_type)(*inputs, **attributes, _domain=DOMAIN, _outputs=len(replaced))
-        outputs = list(made) if len(replaced) > 1 else [made]
-        for new, old in zip(outputs, replaced, strict=True):
-            new.meta.update(old.meta)
-        node = outputs[0].producer()
-        node.name = f"{fusion.anchor.name or fusion.result.name}/{fusion.op_type}"
-        node.meta["operands"] = [
-            each._replace(dtype=verdict.casts.get(index, each.dtype)) for index, each in enumerate(fusion.operands())
-        ]
-        return outputs
-
-    def _operand(self, op: Any, item: Feed) -> Value:
-        value, wanted = item.value, item.sizes or ()
-        if item.is_ones:
-            return op.Constant(value=ir.tensor(np.ones(wanted, value.meta["dtype"].numpy())))
-        if item.reshape:
-            return op.Reshape(value, operands(item.reshape)[1], **item.reshape.attributes)
-        while sizes(value) != wanted and (node := producer(value, "Unsqueeze")):
-            value = operands(node)[0]
-        dropped, missing = _unit_axes(sizes(value) or (), wanted)
-        for op_type, axes in (("Squeeze", dropped), ("Unsqueeze", missing)):
-            if axes and self.opset < 13:
-                value = getattr(op, op_type)(value, axes=axes)
-            elif axes:
-                value = getattr(op, op_type)(value, op.Constant(value=ir.tensor(np.array(axes, "int64"))))
+    def _value(self, tensor: Tensor) -> Value:
+        """An operand is built if the model lacks it, or has it only from a node that is to go."""
+        step = tensor.step
+        if step is None or (tensor.value is not None and not self._goes(tensor)):
+            return tensor.value
+        inputs = [self._value(each) for each in step.inputs]
+        if step.kind == "add":
+            value = self._node(tensor, "Add", inputs)
+        elif step.kind == "cast":
+            value = self._node(tensor, "Cast", inputs, to=int(_data_type(tensor)))
+        elif step.kind == "full":
+            array = np.full(tensor.type.shape or (), step["value"], tensor.dtype)
+            value = self._node(tensor, "Constant", [], value=ir.tensor(array))
+        elif step.kind == "repeat":
+            node = step["step"].origin.node
+            value = self._node(tensor, node.op_type, [*inputs, *node.inputs[1:]], **node.attributes)
+        else:
+            value = self._with_unit_axes(inputs[0], step.inputs[0], tensor)
+        self._take_over(tensor, value)
         return value
 
+    def _goes(self, tensor: Tensor) -> bool:
+        add = tensor.made_by("add")
+        return add is not None and add.origin in self._origins and tensor.value.producer() is add.origin.node
 
-def _candidate(fusion: Replacement) -> Candidate:
-    name, inputs = fusion.anchor.name or str(fusion.anchor.outputs[0].name), fusion.operands()
-    return Candidate(name, fusion.op_type, inputs, fusion.attributes, lambda _: inputs[0].shape, lambda _: None)
+    def _with_unit_axes(self, value: Value, before: Tensor, after: Tensor) -> Value:
+        shape = before.shape or ()
+        dropped, missing = unit_axes(shape, after.shape or ())
+        between = Tensor(after.dtype, tuple(size for axis, size in enumerate(shape) if axis not in dropped))
+        for result, op_type, axes in ((between, "Squeeze", dropped), (after, "Unsqueeze", missing)):
+            if axes and self._opset < _AXES_AS_INPUT:
+                value = self._node(result, op_type, [value], axes=axes)
+            elif axes:
+                given = self._node(Tensor("int64", (len(axes),)), "Constant", [], value=ir.tensor(np.int64(axes)))
+                value = self._node(result, op_type, [value, given])
+        return value
+
+    def _node(self, result: Tensor, op_type: str, inputs: Sequence[Value | None], **attributes: Any) -> Value:
+        value = self._new(result)
+        self._fusion.replaced[0].origin.node.prepend(
+            ir.node(op_type, inputs, attributes, outputs=[value], name=value.name)
+        )
+        return value
+
+    def _new(self, tensor: Tensor) -> Value:
+        self._count += 1
+        value = ir.Value(name=self._unique(f"{self._fusion.name}/{self._fusion.op_type}/{self._count}"))
+        value.meta["dtype"] = _data_type(tensor)
+        if tensor.shape is not None:
+            value.meta["sizes"] = tuple(map(sympy.sympify, tensor.shape))
+        return value
+
+    def _unique(self, name: str) -> str:
+        while name in self._names:
+            name += "_"
+        self._names.add(name)
+        return name
 
 
-def _sizes_to_state(fusion: Replacement) -> dict[int, list[int]]:
-    """For each input whose sizes ATC needs and may have lost, a shape for Reshape, in which 0 keeps a size.
-
-    If one entry of a computed shape is open, ATC's inference takes them all for open, a constant head size included.
-    """
-    shapes = {}
-    for index, axes in compiled_axes(fusion.op_type, fusion.operands(), fusion.attributes).items():
-        item = fusion.inputs[index]
-        known = item.sizes or ()
-        shape = [int(size) if size.is_Integer and axis in axes else 0 for axis, size in enumerate(known, -len(known))]
-        is_computed = item.reshape or (uncast(item.value).producer() and not item.is_ones)
-        if any(shape) and is_computed and follows_open_size(item.value):
-            shapes[index] = shape
-    return shapes
-
-
-def _unit_axes(shape: tuple[Any, ...], wanted: tuple[Any, ...]) -> tuple[list[int], list[int]]:
-    """The axes of size 1 to drop from `shape`, then those to insert, to get `wanted`."""
-    dropped, missing = [], []
-    i = j = 0
-    while i < len(shape) or j < len(wanted):
-        if shape[i : i + 1] == wanted[j : j + 1]:
-            i, j = i + 1, j + 1
-        elif shape[i : i + 1] == (1,):
-            dropped.append(i)
-            i += 1
-        else:
-            assert wanted[j] == 1
-            missing.append(j)
-            j += 1
-    return dropped, missing
-
-
-def _move_shape_readers(value: Value, to: Value) -> None:
-    for reader in value.consumers():
-        if producer(reader.outputs[0], "Shape"):
-            reader.replace_input_with(0, to)
+def _data_type(tensor: Tensor) -> ir.DataType:
+    return ir.DataType.from_numpy(np.dtype(tensor.dtype))

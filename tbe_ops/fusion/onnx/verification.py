@@ -16,8 +16,7 @@ from tbe_ops.core.declarations import options_from_attributes
 from tbe_ops.core.errors import ToolchainError
 from tbe_ops.fusion.verification import Verification, check_sample_size, compare
 from tbe_ops.operators.registry import Operator, packaged_operators
-from tbe_ops.patterns.onnx.replacement import DOMAIN
-from tbe_ops.patterns.onnx.values import subgraphs
+from tbe_ops.patterns.onnx.values import DOMAIN, subgraphs
 
 Arrays = Mapping[str, Any]
 

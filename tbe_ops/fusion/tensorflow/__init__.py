@@ -6,6 +6,7 @@ from pathlib import Path
 from tbe_ops.core.files import replacing
 from tbe_ops.fusion.options import Options
 from tbe_ops.fusion.report import Report
+from tbe_ops.fusion.search import search
 from tbe_ops.fusion.selection import Selection
 from tbe_ops.fusion.tensorflow.graph_def import (
     drop_idle_control_edges,
@@ -16,9 +17,9 @@ from tbe_ops.fusion.tensorflow.graph_def import (
     sinks,
 )
 from tbe_ops.fusion.tensorflow.nodes import rewrite
-from tbe_ops.fusion.tensorflow.search import Search
 from tbe_ops.fusion.tensorflow.verify import compare_graphs
 from tbe_ops.fusion.verification import TOLERANCES
+from tbe_ops.patterns.tensorflow.view import TensorFlowGraph
 
 
 def fuse_graph_def(model: Path, output: Path, options: Options) -> Report:
@@ -29,17 +30,17 @@ def fuse_graph_def(model: Path, output: Path, options: Options) -> Report:
     graph = import_graph(graph_def, model)
     inputs = input_shapes(read_inputs(graph))
     selection = Selection(options, inputs)
-    search = Search(graph, selection)
+    fusions, near_misses = search(TensorFlowGraph(graph), selection)
     report = Report(
         "tensorflow",
-        fused=dict(sorted(Counter(fusion.op_type for fusion in search.fusions).items())),
-        near_misses=search.near_misses,
+        fused=dict(sorted(Counter(fusion.op_type for fusion in fusions).items())),
+        near_misses=near_misses,
         inputs=inputs,
     )
     selection.explain(report)
     if graph_def.library.function:
         report.warnings.append(f"the graph's {len(graph_def.library.function)} library functions were not searched")
-    rewrite(graph_def, search.fusions, kept, options.soc if options.target == "atc" else None)
+    rewrite(graph_def, fusions, kept, options.soc if options.target == "atc" else None)
     if options.verify:
         report.verification = compare_graphs(model, graph_def, max(TOLERANCES[dtype] for dtype in selection.dtypes))
         if not report.verification.passed:

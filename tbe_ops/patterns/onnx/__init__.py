@@ -1,1 +1,1 @@
-"""For `onnx_patterns.py` and `onnx_function.py` in an operator's folder."""
+"""ONNX models as the patterns see them, and the writing of functions for `onnx_function.py`."""

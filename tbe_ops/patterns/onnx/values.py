@@ -1,16 +1,17 @@
 """Questions that the matchers ask about a value of the graph. `shapes.infer` must have run."""
 
-from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
 from onnxscript import ir
 
+from tbe_ops.core.declarations import UNKNOWN
+from tbe_ops.patterns.graph import FLOATS as FLOATS
+
 Value: TypeAlias = ir.Value
 SymbolicShape = tuple[Any, ...]  # SymPy expressions. Two sizes are equal only if they are for every input.
 
-HALVES = ("float16", "bfloat16")
-FLOATS = (*HALVES, "float32", "float64")
+DOMAIN = "tbe_ops"  # of the nodes that a rewrite adds
 SMALL = 16  # elements; shapes, axes and bounds have no more
 
 
@@ -21,6 +22,10 @@ def dtype(value: Value) -> str | None:
 
 def sizes(value: Value) -> SymbolicShape | None:
     return value.meta.get("sizes")
+
+
+def known_sizes(shape: SymbolicShape | None) -> tuple[int, ...] | None:
+    return None if shape is None else tuple(int(size) if size.is_Integer else UNKNOWN for size in shape)
 
 
 def producer(value: Value | None, *op_types: str) -> ir.Node | None:
@@ -39,25 +44,9 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     return node.attributes[name].value if name in node.attributes else default
 
 
-def both_orders(value: Value, op_type: str) -> Iterator[tuple[Value, Value]]:
-    """The operands of an Add or a Mul, either way round."""
-    if node := producer(value, op_type):
-        first, second = operands(node)
-        yield first, second
-        yield second, first
-
-
 def constant(value: Value | None) -> np.ndarray | None:
     """A small tensor that no input can change."""
     return None if value is None else value.meta.get("constant")
-
-
-def scalar(value: Value) -> float | None:
-    """A finite constant that leaves the shape of the other operand as it is."""
-    array = constant(value)
-    if array is None or array.size != 1 or array.ndim > 1 or not np.isfinite(array).all():
-        return None
-    return float(array.item())
 
 
 def integers(node: ir.Node, name: str, position: int) -> list[int] | None:
@@ -71,19 +60,8 @@ def integers(node: ir.Node, name: str, position: int) -> list[int] | None:
     return None if array is None else array.ravel().tolist()
 
 
-def source(value: Value) -> Value:
-    """The value before any Identity, and any Cast that loses nothing."""
-    while node := producer(value, "Identity", "Cast", "CastLike"):
-        before = operands(node)[0]
-        widens = dtype(before) in HALVES and dtype(value) in ("float32", "float64")
-        if not widens and dtype(before) != dtype(value):
-            break
-        value = before
-    return value
-
-
 def uncast(value: Value) -> Value:
-    """The value before any Identity or Cast. `Replacement.check` refuses a type that would round more than x's does."""
+    """The value before any Identity or Cast."""
     while node := producer(value, "Identity", "Cast", "CastLike"):
         value = operands(node)[0]
     return value

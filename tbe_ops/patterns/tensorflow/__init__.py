@@ -1,1 +1,1 @@
-"""For `tensorflow_patterns.py` in an operator's folder."""
+"""GraphDefs as the patterns see them."""
