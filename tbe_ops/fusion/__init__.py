@@ -19,7 +19,7 @@ __all__ = ["NearMiss", "Report", "Verification", "fuse"]
 
 _FRAMEWORKS = {"atc": ("onnx", "tensorflow"), "onnxruntime": ("onnx",), "tensorflow": ("tensorflow",)}
 _KINDS = {"onnx": "an ONNX model", "tensorflow": "a TensorFlow GraphDef"}
-_PACKAGES = {"onnx": "onnx onnxruntime onnxscript sympy", "tensorflow": "tensorflow"}
+_PACKAGES = {"onnx": "onnx onnxruntime onnxscript sympy", "tensorflow": "sympy tensorflow"}
 TARGETS = tuple(_FRAMEWORKS)
 
 

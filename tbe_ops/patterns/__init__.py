@@ -8,6 +8,9 @@ match.py    what a pattern reports
 from collections.abc import Sequence
 from typing import NamedTuple
 
+LARGEST_FOLDED = 1 << 16  # elements of a constant whose value is worked out
+FOLDING_BUDGET = 1 << 24  # elements of all those in a model
+
 
 class TensorType(NamedTuple):
     dtype: str  # NumPy's name

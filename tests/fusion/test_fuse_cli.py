@@ -89,7 +89,7 @@ DAMAGE = {
     "pipe": (lambda path: (path.unlink(), os.mkfifo(path)), "not a regular file"),
     "truncated": (lambda path: path.write_bytes(path.read_bytes()[:200]), "damaged"),
     "name": (lambda path: path.write_bytes(path.read_bytes().replace(b"model", b"\xffodel")), "utf-8"),
-    "opset": (edit(lambda model: setattr(model.opset_import[0], "version", 9)), "opset 9"),
+    "opset": (edit(lambda model: setattr(model.opset_import[0], "version", 99)), "opset 99"),
     "short tensor": (edit(lambda model: setattr(model.graph.initializer[0], "raw_data", b"abc")), "gamma"),
     "lost node": (edit(lambda model: model.graph.node.pop(0)), "nothing computes"),
     "lost last node": (edit(lambda model: model.graph.node.pop()), "nothing computes"),

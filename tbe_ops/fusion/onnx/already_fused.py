@@ -1,6 +1,6 @@
 """An ONNX model that came with our nodes: what they are given, and the sizes that ATC must be told again."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,7 @@ from tbe_ops.patterns.onnx.values import (
     sizes,
     uncast,
 )
+from tbe_ops.patterns.sizes import Resolver
 
 
 class FusedOnnxModel:
@@ -39,12 +40,8 @@ class FusedOnnxModel:
         self._path, self._model, self._ours = path, model, ours
 
     def nodes(self, shapes: InputShapes) -> list[FusedNode]:
-        given: dict[Any, int] = {}  # by the symbol of an input's size
-        for value in self._model.graph.inputs:
-            for symbol, size in zip(sizes(value) or (), shapes.get(str(value.name), ()), strict=False):
-                if not symbol.is_Integer:
-                    given[symbol] = max(size, given.get(symbol, UNKNOWN))
-        return [_as_fused_node(node, given) for node in self._ours]
+        resolver = Resolver({str(value.name): sizes(value) for value in self._model.graph.inputs}, shapes)
+        return [_as_fused_node(node, resolver) for node in self._ours]
 
     def choose_forms(self, soc: str) -> bool:
         def described(value: Value | None) -> TensorType | None:
@@ -104,7 +101,7 @@ def declared_outputs(node: ir.Node) -> list[tuple[ir.DataType | None, tuple[Any,
     """For each output of a node of ours, its dtype and symbolic shape, as far as the declaration tells them."""
     declaration = operator_of(node.op_type).declaration
     try:
-        inputs, attributes = checked_arguments(declaration, _as_fused_node(node, {}))
+        inputs, attributes = checked_arguments(declaration, _as_fused_node(node))
         found = declared_sizes(declaration, inputs, attributes)
     except ArgumentError:  # `check_well_formed` will name the node
         return [(None, None)] * len(node.outputs)
@@ -123,14 +120,8 @@ def declared_outputs(node: ir.Node) -> list[tuple[ir.DataType | None, tuple[Any,
     return outputs
 
 
-def _as_fused_node(node: ir.Node, given: Mapping[Any, int]) -> FusedNode:
-    fixed = {symbol: sympy.Integer(size) for symbol, size in given.items() if size != UNKNOWN}
-
-    def resolve(size: Any) -> int | None:
-        size = size.xreplace(fixed)
-        if size.is_Integer:
-            return int(size)
-        return UNKNOWN if size.free_symbols and size.free_symbols <= given.keys() else None
+def _as_fused_node(node: ir.Node, resolver: Resolver | None = None) -> FusedNode:
+    resolve = (resolver or Resolver({}, {})).size
 
     def describe(value: Value) -> NodeInput:
         shape = sizes(value)
@@ -144,7 +135,7 @@ def _as_fused_node(node: ir.Node, given: Mapping[Any, int]) -> FusedNode:
 def _sizes_to_state(node: ir.Node) -> dict[int, list[int]]:
     """For each input that ATC needs a size of and may have lost it, a shape for Reshape, in which 0 keeps a size."""
     declaration = operator_of(node.op_type).declaration
-    found = declared_sizes(declaration, *checked_arguments(declaration, _as_fused_node(node, {})))
+    found = declared_sizes(declaration, *checked_arguments(declaration, _as_fused_node(node)))
     if found is None:
         return {}
     needed = {symbol for symbol in found.fixed_on_chip if found.values[symbol] != UNKNOWN}

@@ -4,88 +4,92 @@ ONNX's inference loses a size at the first Reshape to -1 or Slice with a compute
 gives up or takes broadcast sizes for equal. A rewrite needs proof, so this adds exact rules to ONNX's.
 """
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-import numpy as np
 import onnx
 import sympy
 from onnxscript import ir
 
 from tbe_ops.core.declarations import packaged_declarations
 from tbe_ops.fusion.onnx.already_fused import declared_outputs
+from tbe_ops.fusion.onnx.shape_rules import RULES, Description, vendor_outputs
+from tbe_ops.patterns import FOLDING_BUDGET
 from tbe_ops.patterns.onnx import shape_arithmetic
-from tbe_ops.patterns.onnx.shape_arithmetic import elements, slices
-from tbe_ops.patterns.onnx.values import SMALL, SymbolicShape, Value, attribute, constant, operands, sizes, subgraphs
-
-_BROADCASTING = (
-    *("Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Sum", "Where"),
-    *("And", "Or", "Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"),
-)
+from tbe_ops.patterns.onnx.values import Value, constant, operands, sizes, subgraphs
+from tbe_ops.patterns.sizes import Resolver, SymbolicShape, bounded, named, unknown
 
 _OURS = {each.op_type for each in packaged_declarations().values()}
 
 
 def infer(model: ir.Model) -> None:
-    """Raises onnx.checker.ValidationError for a node that breaks its operator's schema."""
-    _Inference(model).visit(model.graph)
+    """Never refuses a model: what cannot be worked out stays unknown."""
+    _Inference(model.opset_imports[""]).visit(model.graph)
 
 
-def _unknown() -> Any:
-    return sympy.Dummy(integer=True, positive=True)
+def resolver(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> Resolver:
+    """For the sizes that `infer` found, at these shapes of the inputs."""
+    return Resolver({str(value.name): sizes(value) for value in model.graph.inputs}, shapes)
 
 
 class _Inference:
-    def __init__(self, model: ir.Model) -> None:
-        self.opset = model.opset_imports[""]
-        self.inputs_override = model.ir_version >= 4  # before that, every initializer had to be listed as an input
+    def __init__(self, opset: int) -> None:
+        self.opset = opset
+        self.budget = FOLDING_BUDGET
         self.by_name: dict[str, Any] = {}
         self.names: dict[Any, str] = {}
 
     def visit(self, graph: ir.Graph) -> None:
         for value in graph.inputs:
-            self._record(value, None, None)
+            _record(value, None, None)
         for value in graph.initializers.values():
-            if not (value.is_graph_input() and self.inputs_override):
-                self._record_tensor(value, value.const_value)
+            if not value.is_graph_input():  # or else it is only a default
+                _record_tensor(value, value.const_value)
         for node in graph:
             for subgraph in subgraphs(node):
                 self.visit(subgraph)
-            self._visit_node(node)
+            # A node that would fail, such as a Gather out of range, is valid in a branch that is never taken.
+            with suppress(Exception):
+                self._visit_node(node)
+            for output in node.outputs:
+                if "dtype" not in output.meta:
+                    _record(output, None, None)
 
     def _visit_node(self, node: ir.Node) -> None:
         is_standard = node.domain == "" and onnx.defs.has(node.op_type, self.opset)
-        if is_standard and node.op_type == "Constant" and "sparse_value" not in node.attributes:
-            self._record_tensor(node.outputs[0], ir.convenience.get_const_tensor(node.outputs[0]))
+        if is_standard and node.op_type == "Constant":
+            _record_tensor(node.outputs[0], ir.convenience.get_const_tensor(node.outputs[0]))
             return
-        if node.domain == "" and node.op_type in _OURS:
-            for output, (dtype, shape) in zip(node.outputs, declared_outputs(node), strict=True):
-                self._record(output, dtype, shape)
-            return
-        types = self._ask_onnx(node) if is_standard and not subgraphs(node) else {}
+        if is_standard:
+            described = _branch_outputs(node) if node.op_type == "If" else self._standard_outputs(node)
+        else:
+            described = declared_outputs(node) if node.domain == "" and node.op_type in _OURS else vendor_outputs(node)
+        for output, (dtype, shape) in zip(node.outputs, described, strict=False):
+            _record(output, dtype, shape)
+        if is_standard and described:
+            shape_arithmetic.evaluate(node)
+            self.budget -= shape_arithmetic.fold(node, self.opset, self.budget)
+
+    def _standard_outputs(self, node: ir.Node) -> list[Description]:
+        inputs = [value for value in operands(node) if value is not None]
+        if subgraphs(node) or not all(value.meta.get("dtype") for value in inputs):
+            return []
+        types = onnx.shape_inference.infer_node_outputs(
+            onnx.defs.get_schema(node.op_type, self.opset),
+            ir.serde.serialize_node(node),
+            {value.name: self._type_of(value) for value in inputs},
+            {v.name: onnx.numpy_helper.from_array(array) for v in inputs if (array := constant(v)) is not None},
+            opset_imports=[onnx.helper.make_opsetid("", self.opset)],
+        )
+        described: list[Description] = []
         for output in node.outputs:
             tensor = types[output.name].tensor_type if output.name in types else onnx.TypeProto.Tensor()
             found = self._sizes_of(tensor.shape) if tensor.HasField("shape") else None
-            if types and node.op_type in _RULES and all(sizes(v) is not None for v in operands(node) if v is not None):
-                found = _RULES[node.op_type](node, found) or found
-            self._record(output, ir.DataType(tensor.elem_type) if tensor.elem_type else None, found)
-        if types:
-            shape_arithmetic.evaluate(node)
-
-    def _ask_onnx(self, node: ir.Node) -> Mapping[Any, Any]:
-        inputs = [value for value in operands(node) if value is not None]
-        types = {value.name: self._type_of(value) for value in inputs}
-        data = {v.name: onnx.numpy_helper.from_array(array) for v in inputs if (array := constant(v)) is not None}
-        schema, proto = onnx.defs.get_schema(node.op_type, self.opset), ir.serde.serialize_node(node)
-        if not all(value.meta.get("dtype") for value in inputs):
-            return {}
-        try:
-            return onnx.shape_inference.infer_node_outputs(
-                schema, proto, types, data, opset_imports=[onnx.helper.make_opsetid("", self.opset)]
-            )
-        except onnx.shape_inference.InferenceError:
-            return {}
+            if node.op_type in RULES and all(sizes(value) is not None for value in inputs):
+                found = RULES[node.op_type](node, found) or found
+            described.append((ir.DataType(tensor.elem_type) if tensor.elem_type else None, found))
+        return described
 
     def _type_of(self, value: Value) -> Any:
         known = sizes(value)
@@ -102,119 +106,39 @@ class _Inference:
             sympy.Integer(d.dim_value) if d.HasField("dim_value") else self.by_name.get(d.dim_param) for d in shape.dim
         )
 
-    def _record(self, value: Value, dtype: ir.DataType | None, found: SymbolicShape | None) -> None:
-        """What inference left open is taken from the model's annotation."""
-        if not isinstance(value.type, ir.TensorType | None):
-            return
-        value.meta["dtype"] = dtype or value.dtype
-        declared = None if value.shape is None else [_declared(size) for size in value.shape]
-        if found is None:
-            found = None if declared is None else tuple(declared)
-        elif declared is not None and len(declared) == len(found):
-            found = tuple(other if size is None else size for size, other in zip(found, declared, strict=True))
-        if found is not None:
-            value.meta["sizes"] = tuple(_unknown() if size is None else size for size in found)
 
-    def _record_tensor(self, value: Value, tensor: Any) -> None:
-        value.meta.update(dtype=tensor.dtype, sizes=tuple(map(sympy.Integer, tensor.shape.numpy())))
-        if tensor.size <= SMALL and tensor.dtype != ir.DataType.STRING:
-            value.meta["constant"] = np.array(tensor.numpy())
+def _branch_outputs(node: ir.Node) -> list[Description]:
+    """What the two branches agree on."""
+    described: list[Description] = []
+    for first, second in zip(*(graph.outputs for graph in subgraphs(node)), strict=True):
+        a, b = sizes(first), sizes(second)
+        shape = None
+        if a is not None and b is not None and len(a) == len(b):
+            shape = tuple(size if size == other else None for size, other in zip(a, b, strict=True))
+        described.append((first.meta.get("dtype"), shape))
+    return described
+
+
+def _record(value: Value, dtype: ir.DataType | None, found: SymbolicShape | None) -> None:
+    """What inference left open is taken from the model's annotation."""
+    if not isinstance(value.type, ir.TensorType | None):
+        return
+    value.meta["dtype"] = dtype or value.dtype
+    declared = None if value.shape is None else [_declared(size) for size in value.shape]
+    if found is None:
+        found = None if declared is None else tuple(declared)
+    elif declared is not None and len(declared) == len(found):
+        found = tuple(other if size is None else size for size, other in zip(found, declared, strict=True))
+    if found is not None:
+        value.meta["sizes"] = tuple(unknown() if size is None else bounded(size) for size in found)
+
+
+def _record_tensor(value: Value, tensor: Any) -> None:
+    value.meta.update(dtype=tensor.dtype, sizes=tuple(map(sympy.Integer, tensor.shape.numpy())))
+    shape_arithmetic.remember(value, tensor)
 
 
 def _declared(size: Any) -> Any:
     if isinstance(size, int):
         return sympy.Integer(size) if size >= 0 else None
-    is_named = size.value not in (None, "", "?", "-1", "None")
-    return sympy.Symbol(size.value, integer=True, positive=True) if is_named else None
-
-
-def _shape(value: Value) -> SymbolicShape:
-    return sizes(value) or ()
-
-
-def _broadcast(*shapes: SymbolicShape) -> SymbolicShape:
-    rank = max(map(len, shapes))
-    result = []
-    for column in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
-        distinct = {size for size in column if size != 1}
-        known = [size for size in distinct if size.is_Integer]
-        result.append(known[0] if known else sympy.Max(*distinct) if distinct else sympy.Integer(1))
-    return tuple(result)
-
-
-def _requested(value: Value) -> SymbolicShape | None:
-    """The contents of a shape operand."""
-    found = elements(value)
-    return (
-        None
-        if found is None
-        else tuple(size if size.is_positive or size.is_Integer else _unknown() for size in found.flat)
-    )
-
-
-def _elementwise(node: ir.Node, found: SymbolicShape | None) -> SymbolicShape:
-    return _broadcast(*map(_shape, operands(node)))
-
-
-def _matmul(node: ir.Node, found: SymbolicShape | None) -> SymbolicShape | None:
-    left, right = map(_shape, operands(node))
-    return (*_broadcast(left[:-2], right[:-2]), left[-2], right[-1]) if min(len(left), len(right)) > 1 else None
-
-
-def _reshape(node: ir.Node, found: SymbolicShape | None) -> SymbolicShape | None:
-    x, shape = operands(node)
-    if (wanted := _requested(shape)) is None:
-        return None
-    before, copies_zero = _shape(x), not attribute(node, "allowzero")
-    after = [before[i] if size == 0 and copies_zero and i < len(before) else size for i, size in enumerate(wanted)]
-    others = math.prod(size for size in after if size != -1)
-    return tuple(size if size != -1 else sympy.Mul(*before) / others if others != 0 else None for size in after)
-
-
-def _expand(node: ir.Node, found: SymbolicShape | None) -> SymbolicShape | None:
-    x, shape = operands(node)
-    wanted = _requested(shape)
-    return wanted and _broadcast(_shape(x), wanted)
-
-
-def _tile(node: ir.Node, found: SymbolicShape | None) -> SymbolicShape | None:
-    x, repeats = operands(node)
-    counts = _requested(repeats)
-    return counts and tuple(size * count for size, count in zip(_shape(x), counts, strict=False))
-
-
-def _range(node: ir.Node, found: SymbolicShape | None) -> SymbolicShape | None:
-    start, limit, step = (None if (array := elements(value)) is None else array.item() for value in operands(node))
-    if start is None or limit is None or step != 1:
-        return None
-    return (limit - start,) if (limit - start).is_positive else None
-
-
-def _concat(node: ir.Node, found: SymbolicShape | None) -> SymbolicShape | None:
-    if not found:
-        return None
-    axis = attribute(node, "axis") % len(found)
-    return (*found[:axis], sum(_shape(value)[axis] for value in operands(node)), *found[axis + 1 :])
-
-
-def _slice(node: ir.Node, found: SymbolicShape | None) -> SymbolicShape | None:
-    if (bounds := slices(node)) is None:
-        return None
-    result = list(_shape(operands(node)[0]))
-    for axis, (start, end, step) in bounds.items():
-        is_plain = step.is_Integer and step > 0 and None not in (start, end) and (end - start).is_nonnegative
-        result[axis] = sympy.ceiling((end - start) / step) if is_plain else found[axis] if found else None
-    return tuple(result)
-
-
-_RULES: dict[str, Callable[[ir.Node, SymbolicShape | None], SymbolicShape | None]] = {
-    **dict.fromkeys(_BROADCASTING, _elementwise),
-    "Concat": _concat,
-    "ConstantOfShape": lambda node, found: _requested(operands(node)[0]),
-    "Expand": _expand,
-    "MatMul": _matmul,
-    "Range": _range,
-    "Reshape": _reshape,
-    "Slice": _slice,
-    "Tile": _tile,
-}
+    return None if size.value in (None, "", "?", "-1", "None") else named(size.value)

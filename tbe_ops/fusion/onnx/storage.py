@@ -9,7 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
+from google.protobuf.message import DecodeError
 from onnxscript import ir
 
 from tbe_ops.core.errors import ArgumentError
@@ -17,34 +19,105 @@ from tbe_ops.core.files import keep_permissions, replacing, writing
 
 OPSETS = range(11, 24)  # those for which the vendor package registers a parser
 
+_MOST_DENSE_BYTES = 1 << 30  # of all sparse tensors; a model's file holds 2 GiB
 _CHUNK = 1 << 24
 _PAGE = 4096  # ONNX recommends aligned offsets, so that runtimes can map the data
 
 
-def load(path: Path) -> ir.Model:
-    """External data is checked but stays on disk. A damaged model raises ValueError or protobuf's DecodeError."""
-    proto = onnx.ModelProto.FromString(path.read_bytes())
-    for imported in proto.opset_import:
-        if imported.domain == "ai.onnx":
-            imported.domain = ""
-    opset = next((imported.version for imported in proto.opset_import if imported.domain == ""), None)
-    if opset is None or not proto.graph.output:
-        raise ValueError("it has no outputs or no standard opset")
-    if opset not in OPSETS:
-        raise ArgumentError(f"{path} has opset {opset}; export it with one from {OPSETS[0]} to {OPSETS[-1]}")
-    if proto.graph.sparse_initializer or proto.training_info:
-        raise ArgumentError(f"{path} has sparse initializers or training information, which fusing would lose")
+def parse(path: Path) -> Any:
+    """The ModelProto, with its sparse tensors made dense. External data is checked but stays on disk."""
+    try:
+        proto = onnx.ModelProto.FromString(path.read_bytes())
+    except DecodeError as error:
+        raise damaged(path, error) from None
+    if not proto.opset_import or not proto.graph.output:
+        raise damaged(path, "it has no outputs or no opset")
+    if proto.training_info:
+        raise ArgumentError(f"{path} has training information, which fusing would lose")
+    _make_dense(proto, path)
     for tensor in _tensors(proto):
+        _check_data(tensor, path)
+    return proto
+
+
+def deserialize(proto: Any) -> ir.Model:
+    """ONNX's IR has no maps, such as a classifier's output. Their types are put aside until the model is saved."""
+    maps = {}
+    for value in _annotations(proto):
+        if _holds_map(value.type):
+            maps[value.name] = value.type.SerializeToString()
+            value.ClearField("type")
+    model = ir.serde.deserialize_model(proto)
+    model.meta["maps"] = maps
+    return model
+
+
+def restore_maps(proto: Any, model: ir.Model) -> None:
+    for value in _annotations(proto):
+        if value.name in model.meta["maps"]:
+            value.type.ParseFromString(model.meta["maps"][value.name])
+
+
+def _annotations(proto: Any) -> Iterator[Any]:
+    for graph in graphs_in(proto):
+        yield from graph.value_info
+        yield from (*graph.input, *graph.output) if isinstance(graph, onnx.GraphProto) else ()
+
+
+def _holds_map(kind: Any) -> bool:
+    while (field := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        kind = getattr(kind, field).elem_type
+    return field == "map_type"
+
+
+def damaged(path: Path, cause: str | BaseException) -> ArgumentError:
+    while isinstance(cause, BaseException) and cause.__cause__:
+        cause = cause.__cause__
+    return ArgumentError(f"{path} is damaged or is not an ONNX model: {cause}")
+
+
+def _check_data(tensor: Any, path: Path) -> None:
+    try:
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             _extent(tensor, path)
         elif tensor.HasField("raw_data") and len(tensor.raw_data) != _byte_count(tensor):
-            raise ValueError(f"the data of tensor {tensor.name!r} does not fit its shape")
-    model = ir.serde.deserialize_model(proto)
-    ir.external_data.set_base_dir(model.graph, path.absolute().parent)
-    for value in (*model.graph.outputs, *(value for node in model.graph.all_nodes() for value in node.inputs)):
-        if value is not None and not (value.producer() or value.is_graph_input() or value.is_initializer()):
-            raise ValueError(f"nothing computes {value.name!r}")
-    return model
+            raise damaged(path, f"the data of tensor {tensor.name!r} does not fit its shape")
+        elif tensor.data_type != onnx.TensorProto.STRING and not tensor.HasField("raw_data"):
+            onnx.numpy_helper.to_array(tensor)
+    except ArgumentError:
+        raise
+    except (TypeError, ValueError, KeyError) as error:  # of its type, its offset or its count of numbers
+        raise damaged(path, f"tensor {tensor.name!r} cannot be read: {error}") from None
+
+
+def _make_dense(proto: Any, path: Path) -> None:
+    """A sparse initializer or constant stands for a dense tensor, and ONNX's IR holds only those."""
+    room = _MOST_DENSE_BYTES
+
+    def dense(sparse: Any) -> Any:
+        nonlocal room
+        for part in (sparse.values, sparse.indices):
+            _check_data(part, path)
+        values, indices = (ir.serde.deserialize_tensor(p, path.parent).numpy() for p in (sparse.values, sparse.indices))
+        if (room := room - math.prod(sparse.dims) * values.itemsize) < 0:
+            raise ArgumentError(f"{path}: its sparse tensors take more than the limit of 1 GiB once they are dense")
+        try:
+            array = np.zeros(tuple(sparse.dims), values.dtype)
+            array.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), array.shape)] = values
+        except (IndexError, ValueError) as error:
+            raise damaged(path, f"sparse tensor {sparse.values.name!r} cannot be read: {error}") from None
+        return onnx.numpy_helper.from_array(array, sparse.values.name)
+
+    for graph in graphs_in(proto):
+        if isinstance(graph, onnx.GraphProto):
+            graph.initializer.extend(map(dense, graph.sparse_initializer))
+            graph.ClearField("sparse_initializer")
+        for node in graph.node:
+            for attribute in node.attribute:
+                if attribute.HasField("sparse_tensor") and node.op_type == "Constant":
+                    attribute.CopyFrom(onnx.helper.make_attribute("value", dense(attribute.sparse_tensor)))
+                elif attribute.HasField("sparse_tensor") or attribute.sparse_tensors:
+                    raise ArgumentError(f"{path}: its {node.op_type} node has a sparse attribute, which would be lost")
 
 
 class DiscardedError(Exception):
@@ -63,10 +136,8 @@ def saving(model: ir.Model, original: Path, output: Path) -> Iterator[Path]:
     try:
         proto = ir.serde.serialize_model(model)
     except ir.serde.SerdeError as error:  # protobuf reads names that are not UTF-8, and refuses to write them
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        raise ArgumentError(f"{original} is damaged: {cause}") from error
+        raise damaged(original, error) from error
+    restore_maps(proto, model)
     new_data = _copy_external_data(proto, original, output)
     try:
         with replacing(output) as draft:
@@ -170,11 +241,22 @@ def _byte_count(tensor: Any) -> int:
     return (math.prod(tensor.dims) * ir.DataType(tensor.data_type).bitwidth + 7) // 8
 
 
-def _tensors(model: Any) -> Iterator[Any]:
-    pending = [model.graph, *model.functions]
+def graphs_in(proto: Any) -> Iterator[Any]:
+    """Every graph and function in a model or a function, at any depth."""
+    pending = [proto.graph, *proto.functions] if isinstance(proto, onnx.ModelProto) else [proto]
     while pending:
-        graph = pending.pop()
-        yield from getattr(graph, "initializer", ())
-        for attribute in (attribute for node in graph.node for attribute in node.attribute):
-            yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+        yield (graph := pending.pop())
+        for attribute in _attributes(graph):
             pending += [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
+def _attributes(graph: Any) -> Iterator[Any]:
+    yield from getattr(graph, "attribute_proto", ())  # a function's defaults
+    yield from (attribute for node in graph.node for attribute in node.attribute)
+
+
+def _tensors(model: Any) -> Iterator[Any]:
+    for graph in graphs_in(model):
+        yield from getattr(graph, "initializer", ())
+        for attribute in _attributes(graph):
+            yield from [attribute.t] if attribute.HasField("t") else attribute.tensors

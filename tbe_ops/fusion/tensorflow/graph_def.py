@@ -129,11 +129,19 @@ def sinks(graph_def: GraphDef) -> set[str]:
 
 def drop_idle_control_edges(graph_def: GraphDef) -> None:
     """Freezing leaves edges that wait for the former variables. A constant need not be waited for."""
-    idle: set[str] = set()
-    waiting = [node for node in graph_def.node if node.op in ("Const", "Identity", "NoOp")]
-    while ready := {node.name for node in waiting if all(node_name(name) in idle for name in node.input)}:
-        idle |= ready
-        waiting = [node for node in waiting if node.name not in idle]
+    passive = [node for node in graph_def.node if node.op in ("Const", "Identity", "NoOp")]
+    awaited = {node.name: set(map(node_name, node.input)) for node in passive}
+    readers = defaultdict(list)
+    for name, sources in awaited.items():
+        for source in sources:
+            readers[source].append(name)
+    idle, ready = set(), [name for name, sources in awaited.items() if not sources]
+    while ready:
+        idle.add(source := ready.pop())
+        for name in readers[source]:
+            awaited[name].remove(source)
+            if not awaited[name]:
+                ready.append(name)
     for node in graph_def.node:
         node.input[:] = [name for name in node.input if not (name.startswith("^") and name[1:] in idle)]
 

@@ -68,16 +68,18 @@ def uncast(value: Value) -> Value:
 
 
 def follows_open_size(value: Value) -> bool:
-    pending, seen = [value], {value}
+    """Whether it or anything before it has a size that is not known. Each value is looked at once."""
+    pending = [value]
     while pending:
-        value = pending.pop()
-        if not all(size.is_Integer for size in sizes(value) or ()):
-            return True
-        if node := value.producer():
-            new = {operand for operand in operands(node) if operand is not None} - seen
-            seen |= new
-            pending += new
-    return False
+        if "follows_open_size" in (latest := pending.pop()).meta:
+            continue
+        is_open, node = not all(size.is_Integer for size in sizes(latest) or ()), latest.producer()
+        before = [] if is_open or node is None else [each for each in operands(node) if each is not None]
+        if missing := [each for each in before if "follows_open_size" not in each.meta]:
+            pending += [latest, *missing]
+        else:
+            latest.meta["follows_open_size"] = is_open or any(each.meta["follows_open_size"] for each in before)
+    return value.meta["follows_open_size"]
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:

@@ -3,144 +3,91 @@
 TensorFlow gives x and attention(x) the shape [None, None, 64], which leaves open whether their sum broadcasts.
 """
 
-import functools
-import itertools
-from collections.abc import Sequence
-from typing import TypeGuard
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
+import numpy as np
+import sympy
 import tensorflow as tf
 
-# An unknown size is the set of (tensor name, axis) whose sizes broadcast to it.
-Size = int | frozenset[tuple[str, int]]
-Shape = tuple[Size, ...]
+from tbe_ops.patterns.sizes import Resolver, Size, SymbolicShape, any_integer, bounded, unknown
+from tbe_ops.patterns.tensorflow.constants import constant, remember
+from tbe_ops.patterns.tensorflow.shape_rules import Node, contents, output_shapes
 
-_LIKE_FIRST_INPUT = {
-    *("Identity", "StopGradient", "Snapshot", "EnsureShape", "CheckNumerics", "Cast", "BiasAdd", "ZerosLike"),
-    *("Neg", "Abs", "Square", "Sqrt", "Rsqrt", "Reciprocal", "Exp", "Log", "Erf", "Erfc", "Tanh", "Sigmoid"),
-    *("Relu", "Relu6", "LeakyRelu", "Elu", "Selu", "Softplus", "Softmax", "LogicalNot", "OnesLike"),
-    *("Cumsum", "MatrixBandPart"),
-}
-_BROADCASTING = {
-    *("Add", "AddV2", "AddN", "Sub", "Mul", "RealDiv", "Pow", "Maximum", "Minimum", "SquaredDifference", "SelectV2"),
-    *("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual", "LogicalAnd", "LogicalOr"),
-}
+Shape = tuple[int | Size, ...]  # two sizes are equal only if they are for every input
+
 BATCHED_PRODUCTS = ("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
+
+_SMALL = 16  # elements; shapes, axes and bounds have no more
+_CARRIERS = (tf.float32, tf.float64)  # Keras passes sizes through them, which is exact below 2^24
 
 
 class Shapes:
     """The shape of every tensor of a graph, or None where even the rank is unknown."""
 
     def __init__(self, operations: Sequence[tf.Operation]) -> None:
-        self._shapes: dict[str, Shape] = {}
-        for tensor in (tensor for operation in operations for tensor in operation.outputs):
-            if tensor.shape.rank is not None:
-                inferred = None if tensor.shape.is_fully_defined() else self._infer(tensor.op)
-                if inferred is None or len(inferred) != tensor.shape.rank:
-                    inferred = [None] * tensor.shape.rank
-                self._shapes[tensor.name] = tuple(
-                    known if known is not None else size if _is_size(size) else frozenset({(tensor.name, axis)})
-                    for axis, (known, size) in enumerate(zip(tensor.shape, inferred, strict=True))
-                )
+        self._shapes: dict[str, SymbolicShape] = {}
+        self._elements: dict[str, SymbolicShape | None] = {}
+        self._inputs = {op.name: op.outputs[0].name for op in operations if op.type == "Placeholder"}
+        for op in operations:
+            self._visit(Node(op, [self._shapes.get(tensor.name) for tensor in op.inputs], self._elements_of))
 
     def of(self, tensor: tf.Tensor) -> Shape | None:
-        return self._shapes.get(tensor.name)
+        shape = self._shapes.get(tensor.name)
+        return None if shape is None else tuple(int(size) if size.is_Integer else size for size in shape)
 
-    def _infer(self, op: tf.Operation) -> Sequence[Size | None] | None:
-        inputs = [shape for tensor in op.inputs if (shape := self.of(tensor)) is not None]
-        if not inputs or len(inputs) < len(op.inputs):
-            return None
-        first = inputs[0]
-        if op.type in _LIKE_FIRST_INPUT:
-            return first
-        if op.type in _BROADCASTING:
-            return _broadcast(*inputs)
-        if op.type == "MatMul":
-            return first[op.get_attr("transpose_a")], inputs[1][not op.get_attr("transpose_b")]
-        if op.type in BATCHED_PRODUCTS:
-            rows, columns = first[-2:][op.get_attr("adj_x")], inputs[1][-2:][not op.get_attr("adj_y")]
-            return *_broadcast(first[:-2], inputs[1][:-2]), rows, columns
-        if op.type == "Einsum":
-            return _einsum(op.get_attr("equation").decode(), inputs)
-        if op.type in ("Reshape", "BroadcastTo"):
-            return self._elements(op.inputs[1])
-        if op.type == "Fill":
-            return self._elements(op.inputs[0])
-        if op.type == "Range" and (integers(op.inputs[0]), integers(op.inputs[2])) == ([0], [1]):
-            return self._elements(op.inputs[1])
-        if op.type == "GatherV2" and not op.get_attr("batch_dims") and integers(op.inputs[2]) == [0]:
-            return *inputs[1], *first[1:]
-        if op.type in ("Transpose", "ExpandDims", "Mean", "Sum", "Max") and (axes := integers(op.inputs[1])):
-            if op.type == "Transpose":
-                return [first[axis] for axis in axes]
-            if op.type == "ExpandDims":
-                place = axes[0] % (len(first) + 1)
-                return *first[:place], 1, *first[place:]
-            reduced = {axis % len(first) for axis in axes}
-            if op.get_attr("keep_dims"):
-                return [1 if axis in reduced else size for axis, size in enumerate(first)]
-            return [size for axis, size in enumerate(first) if axis not in reduced]
-        return None
+    def resolver(self, shapes: Mapping[str, Sequence[int]]) -> Resolver:
+        """For these sizes, at these shapes of the inputs."""
+        return Resolver({name: self._shapes.get(tensor) for name, tensor in self._inputs.items()}, shapes)
 
-    def _elements(self, tensor: tf.Tensor) -> Sequence[Size | None] | None:
-        """The values of an integer scalar or vector that is put together from shapes."""
-        if tensor.shape.rank not in (0, 1) or not tensor.shape.is_fully_defined():
-            return None
-        if (values := integers(tensor)) is not None:
-            return values
-        op = tensor.op
-        if op.type == "Shape":
-            return self.of(op.inputs[0])
-        if op.type == "Identity":
-            return self._elements(op.inputs[0])
-        if op.type in ("Pack", "ConcatV2"):
-            parts = [self._elements(part) for part in op.inputs[: op.get_attr("N")]]
-            return None if None in parts else [size for part in parts for size in part or ()]
-        if op.type in ("GatherV2", "StridedSlice", "Unpack") and (whole := self._elements(op.inputs[0])):
-            if op.type == "Unpack":
-                return [whole[tensor.value_index]]
-            picked = integers(op.inputs[1]) if op.type == "GatherV2" else _sliced(op, len(whole))
-            if picked is not None and all(-len(whole) <= index < len(whole) for index in picked):
-                return [whole[index] for index in picked]
-        return [None] * tensor.shape.num_elements()
+    def _visit(self, node: Node) -> None:
+        outputs = node.op.outputs
+        inferred: Sequence[Sequence[Size | None] | None] = ()
+        if not all(tensor.shape.is_fully_defined() for tensor in outputs):
+            with suppress(Exception):  # a node that would fail is valid in a branch that is never taken
+                inferred = output_shapes(node)
+        for place, tensor in enumerate(outputs):
+            found, stated = inferred[place] if place < len(inferred) else None, tensor.shape
+            if stated.rank is not None and (found is None or len(found) != stated.rank):
+                found = [None] * stated.rank
+            if found is not None:
+                known = stated.as_list() if stated.rank is not None else [None] * len(found)
+                self._shapes[tensor.name] = tuple(
+                    sympy.Integer(number) if number is not None else unknown() if size is None else bounded(size)
+                    for number, size in zip(known, found, strict=True)
+                )
+        if outputs and all(map(_may_hold_sizes, outputs)):
+            with suppress(Exception):
+                for tensor, items in zip(outputs, contents(node) or (), strict=False):
+                    self._note_elements(tensor, items)
+
+    def _note_elements(self, tensor: tf.Tensor, items: Sequence[Size]) -> None:
+        limit = {tf.int64: 2**63, tf.int32: 2**31}.get(tensor.dtype, 2**24)
+        if len(items) == tensor.shape.num_elements() and all(-limit <= i < limit for i in items if i.is_Integer):
+            self._elements[tensor.name] = tuple(items)
+            if all(item.is_Integer for item in items):
+                remember(tensor, np.array(list(map(int, items)), tensor.dtype.as_numpy_dtype).reshape(tensor.shape))
+
+    def _elements_of(self, tensor: tf.Tensor) -> SymbolicShape | None:
+        """The values of a scalar or short vector of whole numbers. Those that depend on data are symbols."""
+        if tensor.name not in self._elements:
+            found = None
+            if _may_hold_sizes(tensor):
+                if (array := constant(tensor)) is not None:
+                    is_whole = all(float(item).is_integer() for item in array.flat)
+                    found = tuple(sympy.Integer(int(item)) for item in array.flat) if is_whole else None
+                elif tensor.dtype.is_integer:
+                    found = tuple(any_integer() for _ in range(tensor.shape.num_elements()))
+            self._elements[tensor.name] = found
+        return self._elements[tensor.name]
+
+
+def _may_hold_sizes(tensor: tf.Tensor) -> bool:
+    count = tensor.shape.num_elements() if tensor.shape.rank in (0, 1) else None
+    return count is not None and count <= _SMALL and tensor.dtype in (tf.int32, tf.int64, *_CARRIERS)
 
 
 def integers(tensor: tf.Tensor) -> list[int] | None:
     """The values of a constant integer tensor."""
-    value = tf.get_static_value(tensor)
+    value = constant(tensor)
     return None if value is None else [int(element) for element in value.flat]
-
-
-def _is_size(size: Size | None) -> TypeGuard[Size]:
-    return size is not None and size != -1  # Reshape's "whatever is left"
-
-
-def _sliced(op: tf.Operation, length: int) -> Sequence[int] | None:
-    begin, end, step = (integers(tensor) for tensor in op.inputs[1:])
-    if not (begin and end and step) or op.get_attr("ellipsis_mask") or op.get_attr("new_axis_mask"):
-        return None
-    if op.get_attr("shrink_axis_mask"):
-        return begin
-    start, stop = None if op.get_attr("begin_mask") else begin[0], None if op.get_attr("end_mask") else end[0]
-    return range(length)[start : stop : step[0]]
-
-
-def _join(a: Size, b: Size) -> Size:
-    if a == 1 or b == 1:
-        return b if a == 1 else a
-    return a if isinstance(a, int) else b if isinstance(b, int) else a | b
-
-
-def _broadcast(*shapes: Shape) -> Shape:
-    columns = itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
-    return tuple(functools.reduce(_join, column) for column in columns)[::-1]
-
-
-def _einsum(equation: str, inputs: Sequence[Shape]) -> Shape:
-    operands, result = equation.replace("...", ".").split("->")
-    sizes: dict[str, Shape] = {}
-    for labels, shape in zip(operands.split(","), inputs, strict=True):
-        remaining = iter(shape)
-        for label in labels:
-            count = len(shape) - len(labels) + 1 if label == "." else 1
-            sizes[label] = _broadcast(sizes.get(label, ()), tuple(itertools.islice(remaining, count)))
-    return tuple(size for label in result for size in sizes.get(label, ()))
