@@ -116,6 +116,10 @@ def is_reduction(tensor: Tensor) -> bool:
     return not is_placeholder(tensor) and isinstance(tensor.op.body[0], tirx.Reduce)
 
 
+def is_exponential(tensor: Tensor) -> bool:
+    return not is_placeholder(tensor) and isinstance(body(tensor), tvm.ir.Call) and body(tensor).op.name == "tirx.exp"
+
+
 def producers(tensor: Tensor) -> list[Tensor]:
     return list(tensor.op.input_tensors)
 

@@ -8,7 +8,7 @@ from tbe_ops.backends.cpu.codegen.frame import product
 from tbe_ops.backends.cpu.codegen.graph import (
     Tensor,
     TensorKey,
-    body,
+    is_exponential,
     is_float,
     is_placeholder,
     is_reduction,
@@ -18,7 +18,7 @@ from tbe_ops.backends.cpu.codegen.graph import (
     term,
     upstream,
 )
-from tbe_ops.emulator.apache_tvm import tirx, tvm
+from tbe_ops.emulator.apache_tvm import tirx
 
 _SHORT_ROW_VECTORS = 64
 
@@ -68,7 +68,7 @@ class NormSweeps:
         for sweep, read in enumerate(read_in):
             later = {key(tensor) for tensors in read_in[sweep + 1 :] for tensor in tensors}
             for tensor in read:
-                if key(tensor) in later and _is_exponential(tensor):
+                if key(tensor) in later and is_exponential(tensor):
                     self.staged.setdefault(key(tensor), (tensor, sweep))
         covered = {key(tensor) for tensor in upstream(source)}
         self.fetched = source + [
@@ -116,7 +116,3 @@ def _sweeps(reductions: list[Tensor]) -> list[list[Tensor]]:
             (depths[key(each)] + 1 for each in nearest_reductions(producers(reduction))), default=0
         )
     return [[each for each in reductions if depths[key(each)] == depth] for depth in sorted(set(depths.values()))]
-
-
-def _is_exponential(tensor: Tensor) -> bool:
-    return not is_placeholder(tensor) and isinstance(body(tensor), tvm.ir.Call) and body(tensor).op.name == "tirx.exp"
