@@ -40,7 +40,7 @@ def schedule_for(graph: Graph) -> CpuSchedule:
     constants = list(filter(is_single_constant, graph.outputs))
     if 0 < len(constants) < len(graph.outputs):
         others = [output for output in graph.outputs if not is_single_constant(output)]
-        return WithConstants(schedule_for(replace(graph, outputs=others)), constants)
+        return WithConstants(constants, others, schedule_for(replace(graph, outputs=others)))
     if all(len(tensor.shape) and not any(is_constant(size, 0) for size in tensor.shape) for tensor in tensors):
         for kind in (ElementwiseSchedule, RowwiseSchedule, ProductSchedule, AcrossRowsSchedule, NormSchedule):
             if schedule := kind.accepting(graph):

@@ -1,8 +1,7 @@
 """Outputs of one constant element, which stand for results that are not computed. They fit beside any schedule."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields
 
-from tbe_ops.backends.cpu.codegen.builder import maximum
 from tbe_ops.backends.cpu.codegen.evaluator import Evaluator
 from tbe_ops.backends.cpu.codegen.frame import CpuSchedule, Frame, Plan, TaskFrame
 from tbe_ops.backends.cpu.codegen.graph import Tensor, is_constant, is_placeholder, is_reduction, upstream
@@ -18,12 +17,19 @@ def is_single_constant(output: Tensor) -> bool:
 
 @dataclass(frozen=True)
 class WithConstants:
-    others: CpuSchedule
+    """`schedule` writes `others`. Like every schedule, it is asked only if they have an element."""
+
     constants: list[Tensor]
+    others: list[Tensor]
+    schedule: CpuSchedule
 
     def plan(self, frame: Frame) -> Plan:
-        plan = self.others.plan(frame)
-        return replace(plan, tasks=maximum(plan.tasks, 1))
+        b, cells = frame.b, frame.b.variables(len(fields(Plan)), "int64")
+        for has_work in b.branches(frame.element_count(self.others) > 0):
+            plan = self.schedule.plan(frame) if has_work else Plan(tasks=1)
+            for place, value in enumerate(vars(plan).values()):
+                b.assign(cells, place, value)
+        return Plan(*(b.read(cells, place) for place in range(len(fields(Plan)))))
 
     def run(self, frame: TaskFrame) -> None:
         b = frame.b
@@ -31,5 +37,5 @@ class WithConstants:
             for output in self.constants:
                 stored = Evaluator(frame, 1).stored(output, [Index.of(0)] * len(output.shape))
                 b.store(frame.buffer(output), 0, stored, 1)
-        with b.when(frame.task < self.others.plan(frame).tasks):
-            self.others.run(frame)
+        with b.when(frame.element_count(self.others) > 0):
+            self.schedule.run(frame)

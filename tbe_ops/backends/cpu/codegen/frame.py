@@ -86,6 +86,9 @@ class Frame:
     def shape(self, tensor: Tensor) -> list[Expr]:
         return [self.size(size) for size in tensor.shape]
 
+    def element_count(self, tensors: Sequence[Tensor]) -> Expr:
+        return int64(sum(product(self.shape(tensor)) for tensor in tensors))
+
     def tasks_for(self, pieces: Expr, elements: Expr) -> Expr:
         """How many tasks a pass over `elements` should have, if it can be cut into `pieces`."""
         wanted = clamp(div(elements, _ELEMENTS_WORTH_A_TASK), 1, self.threads * _TASKS_PER_THREAD)
@@ -204,7 +207,7 @@ def kernel_functions(graph: Graph, schedule: CpuSchedule, isa: InstructionSet) -
     frame = Frame(graph, isa)
     fields = frame.b.view(frame.parameter("plan"), "int64", "plan")
     if graph.outputs:  # so a schedule may count on an element in at least one output
-        with frame.b.when(int64(sum(product(frame.shape(output)) for output in graph.outputs)) < 1):
+        with frame.b.when(frame.element_count(graph.outputs) < 1):
             for index in range(4):
                 frame.b.assign(fields, index, 0)
             frame.b.leave()
