@@ -18,7 +18,7 @@ from tbe_ops.core.errors import ToolchainError
 from tbe_ops.core.interruptions import undisturbed
 from tbe_ops.core.kernel_spec import KernelSpec
 from tbe_ops.core.locations import IMPL, PACKAGE
-from tbe_ops.native import cache, host
+from tbe_ops.native import apart, cache, host
 
 NATIVE = PACKAGE / "native" / "runtime"
 C_FLAGS = ("-pthread", "-fvisibility=hidden")  # the launcher and the bridge each keep their own runtime
@@ -112,7 +112,14 @@ def _tvm_version() -> str:
 
 
 def _compile(spec: KernelSpec, library: Path) -> None:
+    with compiling():
+        if apart.shares_process_with_cann():
+            apart.call_apart(_compile_here, spec, library)
+        else:
+            _compile_here(spec, library)
+
+
+def _compile_here(spec: KernelSpec, library: Path) -> None:
     from tbe_ops.backends.cpu.codegen.compiler import compile_kernel  # imports TVM
 
-    with compiling():
-        compile_kernel(spec, host.instruction_set(), library)
+    compile_kernel(spec, host.instruction_set(), library)
