@@ -10,7 +10,7 @@ from tbe_ops.core.binding import Layout
 from tbe_ops.core.declarations import UNKNOWN, Declaration, attributes_from_node
 from tbe_ops.core.errors import TORCH_CONVERSION, ArgumentError, in_call_of
 from tbe_ops.operators.registry import Operator, framework_operators
-from tbe_ops.torch import batching, cpu, eager, onnx_export
+from tbe_ops.torch import batching, cpu, eager, npu, onnx_export
 from tbe_ops.torch.gradients import Derivatives
 from tbe_ops.torch.serving import check_devices, serves
 from tbe_ops.torch.tensors import Inputs, Values, dtype_name, named_values, split_arguments
@@ -35,6 +35,8 @@ def _kernel(operator: Operator, run: Callable[[Inputs, Values], Any], *arguments
     inputs, values = split_arguments(operator.declaration, arguments)
     if not all(tensor is None or tensor.is_cpu for tensor in inputs):
         _check_devices(operator, inputs)
+        if (device := arguments[0].device).type == "npu":
+            return npu.launch(operator.declaration, inputs, values, device)
     return run(inputs, values)
 
 
@@ -52,6 +54,7 @@ def _infer(operator: Operator, *arguments: Any) -> Any:
         outputs, sizes = operator.infer(layouts, attributes)
     except ArgumentError as error:
         raise in_call_of(operator.name, error, TORCH_CONVERSION) from None
+    npu.prepare_graph(declaration, inputs, sizes, arguments[0].device)
     shapes = [None if tensor is None else tensor.shape for tensor in inputs]
     results = tuple(
         arguments[0].new_empty(sizes.symbolic_shape(each.name, shapes), dtype=getattr(torch, layout.dtype))

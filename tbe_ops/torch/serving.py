@@ -1,47 +1,43 @@
 """Which tensors the operators take, and on which devices."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
-from tbe_ops.core.declarations import Combination, Declaration, packaged_declarations
+from tbe_ops.core.declarations import Declaration, packaged_declarations
 from tbe_ops.core.errors import ArgumentError
+from tbe_ops.torch import npu
 
 Dtypes = tuple[torch.dtype | None, ...]  # of an operator's inputs, with None for one that is absent
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)  # the last two stand in while tracing
-_DTYPES: dict[str, dict[str, frozenset[Dtypes]]] = {}  # by the type of device, and then by operator
 
 
-def admit(device_type: str, combinations: Callable[[Declaration], Iterable[Combination]]) -> None:
-    """Say that the operators have kernels on this type of device, for these combinations of dtypes."""
-
-    def choices(declaration: Declaration, combination: Combination) -> Iterable[Dtypes]:
-        return itertools.product(
-            *([getattr(torch, combination[each.name][0]), *[None] * each.optional] for each in declaration.inputs)
-        )
-
-    _DTYPES[device_type] = {
-        name: frozenset(dtypes for each in combinations(declaration) for dtypes in choices(declaration, each))
-        for name, declaration in packaged_declarations().items()
-    }
+def _dtypes_on_cpu(declaration: Declaration) -> frozenset[Dtypes]:
+    choices = (
+        ([getattr(torch, combination[each.name][0]), *[None] * each.optional] for each in declaration.inputs)
+        for combination in declaration.combinations()
+    )
+    return frozenset(dtypes for each in choices for dtypes in itertools.product(*each))
 
 
-admit("cpu", Declaration.combinations)
+_ON_CPU = {name: _dtypes_on_cpu(declaration) for name, declaration in packaged_declarations().items()}
 
 
 def serves(name: str, *inputs: Any) -> bool:
     """Whether these are plain dense tensors on one device, in dtypes that the operator takes there.
 
-    `inputs` are all that it declares, with None for an absent one. Their shapes are not looked at, nor is autocast.
+    `inputs` are all that it declares, with None for an absent one. Autocast is not looked at, nor are shapes, but that
+    an NPU has no kernels for empty tensors.
     """
     if type(inputs[0]) not in _PLAIN:
         return False
-    device, dtypes = inputs[0].device, []
+    device = inputs[0].device
+    dtypes: list[torch.dtype | None] = []
     for tensor in inputs:
         if tensor is None:
             dtypes.append(None)
@@ -51,25 +47,25 @@ def serves(name: str, *inputs: Any) -> bool:
             dtypes.append(tensor.dtype)
         else:
             return False
-    device_type = "cpu" if inputs[0].is_cpu else device.type  # which is slow to read
-    return device_type in _DTYPES and tuple(dtypes) in _DTYPES[device_type][name]
+    if inputs[0].is_cpu:
+        return tuple(dtypes) in _ON_CPU[name]
+    return device.type == "npu" and inputs[0].numel() != 0 and npu.serves(name, tuple(dtypes))
 
 
 def is_under_autocast(tensor: torch.Tensor) -> bool:
-    for device_type in _DTYPES:  # noqa: SIM110  # `any` takes twice as long
-        if torch.is_autocast_enabled(device_type) and tensor.device.type == device_type:
-            return True
-    return False
+    if tensor.is_cpu:
+        return torch.is_autocast_enabled("cpu")
+    return tensor.device.type == "npu" and torch.is_autocast_enabled("npu")
 
 
 def check_devices(caller: str, given: Mapping[str, torch.Tensor]) -> None:
     """Tensors on the meta device pass if all are."""
     first, device = next((name, tensor.device) for name, tensor in given.items())
     for name, tensor in given.items():
-        if tensor.device.type not in (*_DTYPES, "meta"):
+        if tensor.device.type not in ("cpu", "npu", "meta"):
             raise ArgumentError(
-                f"{caller}: {name} is on {tensor.device}; in PyTorch the operators run on the "
-                f"{' and the '.join(map(str.upper, _DTYPES))} only. Move it with .cpu()"
+                f"{caller}: {name} is on {tensor.device}; in PyTorch the operators run on the CPU and on "
+                "an Ascend NPU only. Move it with .cpu()"
             )
         if tensor.device != device:
             raise ArgumentError(f"{caller}: {name} is on {tensor.device}; it must be on {device}, as {first} is")

@@ -104,7 +104,7 @@ def test_bad_arguments_are_named(call, message):
 
 
 def test_another_device_is_refused_while_tracing():
-    with FakeTensorMode(), pytest.raises(ops.ArgumentError, match=r"x is on cuda.*CPU only"):
+    with FakeTensorMode(), pytest.raises(ops.ArgumentError, match=r"x is on cuda.*on the CPU and on an Ascend NPU only"):
         fused.rms_norm(torch.empty(X, device="cuda"))
 
 
