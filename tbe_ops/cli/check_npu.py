@@ -12,6 +12,7 @@ import click
 
 from tbe_ops._version import __version__
 from tbe_ops.backends.dispatch import DEFAULT_SOC
+from tbe_ops.cli import check_torch_npu
 from tbe_ops.cli.output import print_json, print_table, progress
 from tbe_ops.core.chips import CHIPS, Chip
 from tbe_ops.core.errors import ArgumentError
@@ -42,18 +43,24 @@ def check_on_cann(names: Sequence[str], chips: Sequence[Chip], as_json: bool) ->
     folder = Path(tempfile.mkdtemp(prefix="tbe-ops-check-", dir=plain_temporary_folder()))
     outcomes: list[Outcome] = []
     models: list[ModelOutcome] = []
+    routes, through_torch = check_torch_npu.routes() if any(chip.name == npu for chip, _ in served) else [], []
     try:
-        with writing(folder, folder), progress(len(steps) + len(served) + 1) as start:
+        with writing(folder, folder), progress(len(steps) + len(served) + len(routes) + 1) as start:
             start("building the package")
-            checker = Checker(toolkit, write_package(folder / "package", toolkit=toolkit), folder)
+            vendor = write_package(folder / "package", toolkit=toolkit)
+            checker = Checker(toolkit, vendor, folder)
             for chip, batch in steps:
                 start(f"{chip.name} {batch[0].operator.name}, {len(batch)} cases")
                 outcomes += checker.check(chip, batch, run=chip.name == npu)
             for chip, cases in served:
                 start(f"{chip.name}, an ONNX model and a GraphDef")
                 models += checker.check_models(chip, cases)
+            for route in routes:
+                start(f"torch_npu, {route} mode")
+                through_torch += check_torch_npu.check_route(route, names, vendor, folder)
     finally:
         passed = not any(outcome.faults for outcome in outcomes) and not any(model.faults for model in models)
+        passed = passed and all(row["passed"] for row in through_torch)
         if passed:
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -70,6 +77,7 @@ def check_on_cann(names: Sequence[str], chips: Sequence[Chip], as_json: bool) ->
             {**asdict(model), "passed": not model.faults, "log": model.log if model.faults else None}
             for model in models
         ],
+        "torch_npu": through_torch,
     }
     (print_json if as_json else _print_report)(report)
     return passed
@@ -109,6 +117,7 @@ def _print_report(report: dict[str, Any]) -> None:
         model = f"{_MODELS[row['framework']]} for {row['soc']}, with {', '.join(row['operators'])}"
         faults = "; ".join(row["faults"])
         click.echo(f"FAIL {model}: {faults}\n     {row['log']}" if faults else f"ATC compiled {model}.")
+    check_torch_npu.print_rows(report["torch_npu"])
     for advice in dict.fromkeys(advice for row in rows + report["models"] for advice in row["advice"]):
         click.echo(f"Hint: {advice}")
     compiled, ran = (sum(row[key] for row in rows) for key in ("compiled", "ran"))
