@@ -93,8 +93,9 @@ def _register(operator: Operator) -> Callable[..., Any]:
         return results
 
     def call_or_compose(*arguments: Any) -> Any:
-        """A chip may have an operator and lack its backward operator."""
-        return (overload if serves(operator.name, *arguments[:count]) else derivatives.composed)(*arguments)
+        """A chip may have an operator and lack its backward operator. None has a kernel for a sum over no rows."""
+        runs = serves(operator.name, *arguments[:count]) and (arguments[0].is_cpu or arguments[0].numel() != 0)
+        return (overload if runs else derivatives.composed)(*arguments)
 
     if not declaration.is_backward:
         torch.library.register_vmap(name, batching.rule(operator, overload, infer))

@@ -31,8 +31,7 @@ _ON_CPU = {name: _dtypes_on_cpu(declaration) for name, declaration in packaged_d
 def serves(name: str, *inputs: Any) -> bool:
     """Whether these are plain dense tensors on one device, in dtypes that the operator takes there.
 
-    `inputs` are all that it declares, with None for an absent one. Autocast is not looked at, nor are shapes, but that
-    an NPU has no kernels for empty tensors.
+    `inputs` are all that it declares, with None for an absent one. Their shapes are not looked at, nor is autocast.
     """
     if type(inputs[0]) not in _PLAIN:
         return False
@@ -49,7 +48,7 @@ def serves(name: str, *inputs: Any) -> bool:
             return False
     if inputs[0].is_cpu:
         return tuple(dtypes) in _ON_CPU[name]
-    return device.type == "npu" and inputs[0].numel() != 0 and npu.serves(name, tuple(dtypes))
+    return device.type == "npu" and npu.serves(name, tuple(dtypes))
 
 
 def is_under_autocast(tensor: torch.Tensor) -> bool:
