@@ -56,8 +56,8 @@ class _Search:
         misses: dict[str, NearMiss] = {}  # of each operator the smallest form's, which the larger ones share
         for match in matches:
             if match.outputs and match.outputs[0].value is None:
-                origin = match.outputs[0].step.origin if match.outputs[0].step else match.step.origin
-                reason = f"its {origin.op_type} goes on to scale or shift the result in a way that the operator cannot"
+                # It ends inside a node. Only a parameter that was taken for a number leaves no larger match.
+                reason = f"the scale or bias of its {match.step.origin.op_type} is a single number"
                 misses.setdefault(match.op_type, NearMiss(match.step.origin.name, match.op_type, reason))
                 continue
             if (reason := match.fault or self._take(match)) is None:
@@ -88,17 +88,13 @@ class _Search:
 
     def _candidate(self, match: Match, replaced: Sequence[Step]) -> Candidate:
         x = match.inputs[0]
-        repeat = x.made_by("repeat")
-        shaped = repeat["step"].output if repeat else x
-        while shaped.value is None and shaped.step:  # a cast or a sum
-            shaped = shaped.step.inputs[0]
         moves = ["cast", "reshape", "repeat", "unit_axes"]
         return Candidate(
             match.step.origin.name,
             match.op_type,
             [each.type for each in match.inputs],
             match.attributes,
-            shape_at=lambda shapes: self.graph.shape_at(shaped, shapes),
+            shape_at=lambda shapes: self.graph.shape_at(x, shapes),
             constant=lambda place: self.graph.weights(upstream(match.inputs[place], [*moves, "transpose"])[-1]),
             replaced={step.origin.name for step in replaced},
             follows_product=_follows_product(upstream(x, moves)[-1], moves),
@@ -118,6 +114,8 @@ class _Search:
                 return f"{its} is part of another fused node"
             if step.origin.scope is not replaced[0].origin.scope:
                 return "part of it is outside this subgraph"
+            if step.output.dtype is None:
+                return f"the type that {its} gives is unknown"
             if step.output.dtype not in harmless:
                 return f"{its} gives {step.output.dtype}, while x is {x.dtype}"
             data = [each.rank or 0 for each in step.inputs if each.number is None]

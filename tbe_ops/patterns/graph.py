@@ -22,7 +22,7 @@ A node of ours keeps its type as its kind, and its declared attributes.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,6 +31,7 @@ import numpy as np
 from tbe_ops.core.declarations import UNKNOWN, attributes_from_node, packaged_declarations
 from tbe_ops.core.errors import ArgumentError
 from tbe_ops.patterns import TensorType
+from tbe_ops.patterns.sizes import Resolver
 
 Shape = tuple[Hashable, ...]  # an open size is a symbol; two are equal only if they are for every input
 
@@ -100,16 +101,21 @@ NEW = Origin(None, "", "")  # of a step that a rewrite would have to add
 class Graph(ABC):
     """A framework's view adds the steps of each node, in an order in which they could run."""
 
-    def __init__(self) -> None:
+    def __init__(self, resolver: Callable[[Mapping[str, Sequence[int]]], Resolver]) -> None:
         self.steps: list[Step] = []
+        self._resolver = resolver
+        self._resolvers: dict[Hashable, Resolver] = {}
 
     @abstractmethod
     def weights(self, tensor: Tensor) -> np.ndarray | None:
         """The values of a constant, however large."""
 
-    @abstractmethod
-    def shape_at(self, tensor: Tensor, inputs: Mapping[str, Sequence[int]]) -> Sequence[int] | None:
-        """The shape of one of the model's tensors if the model is fed these shapes, with -1 for an unknown size."""
+    def shape_at(self, tensor: Tensor, shapes: Mapping[str, Sequence[int]]) -> Sequence[int] | None:
+        """If the model's inputs have these shapes, with -1 for a size that is still unknown."""
+        key = tuple((name, tuple(shape)) for name, shape in shapes.items())
+        if key not in self._resolvers:
+            self._resolvers[key] = self._resolver(shapes)
+        return None if tensor.shape is None else self._resolvers[key].shape(tensor.shape)
 
     def add(self, origin: Origin, kind: str, inputs: Sequence[Tensor], output: Tensor, **attributes: Any) -> Tensor:
         output.step, output.place = Step(kind, inputs, output, origin, attributes), len(self.steps)

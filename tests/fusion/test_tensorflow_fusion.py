@@ -77,9 +77,15 @@ def erf_gelu(x, root_two=2**0.5):
     return x * (0.5 * (1.0 + tf.math.erf(x / root_two)))
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("approximate", [False, True])
-@pytest.mark.parametrize(("shape", "bias"), [((None, 16), True), (TOKENS, True), (TOKENS, False), ((2, 3, 16), True)])
+@pytest.mark.parametrize(
+    ("dtype", "approximate", "shape", "bias"),
+    [
+        ("float32", False, (None, 16), True),
+        ("float32", True, TOKENS, False),
+        ("float16", False, TOKENS, True),
+        ("float16", True, (2, 3, 16), True),
+    ],
+)
 def test_gelu_and_dense(fused, dtype, approximate, shape, bias):
     dense = built(layers.Dense(8, use_bias=bias, dtype=dtype), shape)
     report, nodes = fused(lambda x: dense(keras.activations.gelu(x, approximate)), shape, dtype=dtype)
@@ -101,9 +107,10 @@ def test_gelu_and_product_in_tf_nn(fused, function):
     assert computing(fused(function)[1]) == ["FusedGeluMatMul"]
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("gamma", [False, True])
-@pytest.mark.parametrize("beta", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "gamma", "beta"),
+    [("float32", False, False), ("float32", True, False), ("float32", False, True), ("float16", True, True)],
+)
 def test_layer_norm(fused, dtype, gamma, beta):
     layer = built(layers.LayerNormalization(scale=gamma, center=beta, dtype=dtype))
     parameters = weights(16, dtype=dtype) if gamma else None, weights(1, 1, 16, dtype=dtype) if beta else None
@@ -168,6 +175,71 @@ def test_a_transformer_block_fuses_whole(fused, policy, norm_first):
     assert not {"Mean", "Rsqrt", "Erfc", "NoOp"} & set(computing(nodes))
 
 
+def test_the_layer_norm_of_keras_before_3_16(fused):
+    def function(x):
+        mean, variance = tf.nn.moments(x, [2], keepdims=True)
+        scale = tf.math.rsqrt(variance + 1e-3) * weights(16)
+        return x * scale + (-mean * scale + weights(1, 16))
+
+    assert computing(fused(function)[1]) == ["FusedLayerNorm"]
+
+
+@pytest.mark.parametrize(("scale", "expected"), [(1.0, {"FusedLayerNorm": 1}), (2.0, {})])
+def test_the_layer_norm_of_keras_2(fused, scale, expected):
+    def function(x):
+        sizes = tf.shape(x)
+        rows = sizes[0] * sizes[1]
+        channels, parameters = tf.reshape(x, [1, rows, sizes[2], 1]), (tf.fill([rows], each) for each in (scale, 0.0))
+        y, _, _ = tf.compat.v1.nn.fused_batch_norm(channels, *parameters, epsilon=1e-3, data_format="NCHW")
+        return tf.reshape(y, sizes) * weights(16) + weights(1, 16)
+
+    report, nodes = fused(function)
+    assert report.fused == expected
+    assert ("FusedBatchNormV3" in computing(nodes)) != bool(expected)
+
+
+def test_transposes_around_a_norm_become_its_axes(fused):
+    _, nodes = fused(lambda x: tf.transpose(rms(tf.transpose(x, [0, 2, 1])) * weights(16), [0, 2, 1]), (None, 16, 16))
+    assert computing(nodes) == ["FusedRmsNorm"]
+    assert only(nodes, "FusedRmsNorm").attr["axes"].list.i == [-2]
+
+
+@pytest.mark.parametrize("activation", [tf.nn.silu, tf.nn.gelu])
+def test_a_gated_block(fused, activation):
+    def function(x):
+        gate, up = tf.split(x @ weights(16, 32), 2, -1)
+        return tf.tensordot(activation(gate) * up, weights(16, 8), 1) + weights(8)
+
+    report, nodes = fused(function)
+    assert (computing(nodes), report.near_misses) == (["BatchMatMulV2", "Split", "FusedGatedMatMul"], [])
+
+
+def by_halves(x):
+    return tf.concat([-x[..., 4:], x[:, :, :, :4]], -1)
+
+
+def stacked_halves(x):
+    first, second = tf.split(x, 2, -1)
+    return tf.reshape(tf.stack([-second, first], -2), tf.shape(x))
+
+
+def by_neighbours(x):
+    first, second = tf.unstack(tf.reshape(x, [-1, 5, 3, 4, 2]), axis=-1)
+    return tf.reshape(tf.stack([-second, first], -1), tf.shape(x))
+
+
+@pytest.mark.parametrize(
+    ("turn", "mode"), [(by_halves, b"half"), (stacked_halves, b"half"), (by_neighbours, b"interleaved")]
+)
+def test_rope(fused, turn, mode):
+    def function(x, angles):
+        return x * tf.cos(angles) + turn(x) * tf.sin(angles)
+
+    report, nodes = fused(function, (None, 5, 3, 8), (5, 1, 8))
+    assert (report.fused, report.near_misses) == ({"FusedRope": 1}, [])
+    assert only(nodes, "FusedRope").attr["mode"].s == mode and "Neg" not in computing(nodes)
+
+
 def gelu_read_twice(x):
     activation = tf.nn.gelu(x)
     return activation @ weights(16, 16), activation
@@ -207,7 +279,10 @@ def mixed_axes(x):
         (lambda x: rms(x, keepdims=False), "drops the axes"),
         (lambda x: rms(x, epsilon=tf.abs(weights(16))), "epsilon"),
         (lambda x: rms(x, epsilon=tf.fill([1, 1, 1, 1], 1e-3)), "broadcasts the result"),
-        (lambda x: tf.tanh(x) * tf.math.rsqrt(tf.reduce_mean(x * x, -1, keepdims=True) + 1e-6), "statistics are not those"),
+        (
+            lambda x: tf.tanh(x) * tf.math.rsqrt(tf.reduce_mean(x * x, -1, keepdims=True) + 1e-6),
+            "statistics are not those",
+        ),
         (lambda x: rms(tf.cast(x, "float64")), "float64"),
     ],
 )

@@ -8,8 +8,9 @@ import onnx
 from onnxscript import ir
 
 from tbe_ops.operators.registry import operator_of
+from tbe_ops.patterns.graph import FLOATS
 from tbe_ops.patterns.onnx.body import Body
-from tbe_ops.patterns.onnx.values import DOMAIN, FLOATS
+from tbe_ops.patterns.onnx.values import DOMAIN
 
 _FUNCTIONS_IR, _OVERLOADS_IR = 8, 10
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import sympy
 from onnxscript import ir
 
 from tbe_ops.fusion.onnx.already_fused import state_sizes
+from tbe_ops.fusion.onnx.shapes import resolver
 from tbe_ops.fusion.report import NearMiss
 from tbe_ops.fusion.search import Fusion, search
 from tbe_ops.fusion.selection import Selection
@@ -24,7 +26,7 @@ _AXES_AS_INPUT = 13  # of Squeeze and Unsqueeze, since this opset
 
 def rewrite(model: ir.Model, selection: Selection) -> list[NearMiss]:
     """The new nodes are in our domain, and each keeps its operands' dtypes and shapes in `meta["operands"]`."""
-    fusions, near_misses = search(OnnxGraph(model), selection)
+    fusions, near_misses = search(OnnxGraph(model, partial(resolver, model)), selection)
     if fusions:
         writer = _Writer(model)
         nodes = [writer.write(fusion) for fusion in fusions]

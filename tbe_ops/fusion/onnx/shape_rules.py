@@ -7,8 +7,8 @@ import sympy
 from onnxscript import ir
 
 from tbe_ops.patterns.onnx.shape_arithmetic import elements, slices
-from tbe_ops.patterns.onnx.values import Value, attribute, integers, operands, sizes
-from tbe_ops.patterns.sizes import SymbolicShape, broadcast_shapes, joined, reshaped, steps, unknown, windows
+from tbe_ops.patterns.onnx.values import Value, attribute, constant, integers, operands, sizes
+from tbe_ops.patterns.sizes import Size, SymbolicShape, broadcast_shapes, joined, reshaped, steps, unknown, windows
 
 Description = tuple[ir.DataType | None, SymbolicShape | None]  # of an output; a size may be None too
 
@@ -19,6 +19,7 @@ _BROADCASTING = (
 # ONNX Runtime's operators, with the outputs that are like their first input.
 _LIKE_FIRST_INPUT = {
     **dict.fromkeys([("", "LayerNormalization"), ("", "SimplifiedLayerNormalization")], (0,)),
+    ("", "Erfc"): (0,),  # tf2onnx's
     **{("com.microsoft", name): (0,) for name in ("BiasGelu", "FastGelu", "Gelu", "QuickGelu", "RotaryEmbedding")},
     **{("com.microsoft", f"Skip{kind}LayerNormalization"): (0, 3) for kind in ("", "Simplified")},
 }
@@ -101,8 +102,15 @@ def _tile(node: ir.Node, found: SymbolicShape | None) -> SymbolicShape | None:
     return counts and tuple(size * count for size, count in zip(_shape(x), counts, strict=True))
 
 
+def _whole_number(value: Value) -> Size | None:
+    """Keras counts positions in floats."""
+    if (array := constant(value)) is not None and float(array.item()).is_integer():
+        return sympy.Integer(int(array.item()))
+    return None if (array := elements(value)) is None else array.item()
+
+
 def _range(node: ir.Node, found: SymbolicShape | None) -> SymbolicShape | None:
-    start, limit, step = (None if (array := elements(value)) is None else array.item() for value in operands(node))
+    start, limit, step = map(_whole_number, operands(node))
     count = None if step is None else steps(start, limit, step)
     return None if count is None else (count,)
 

@@ -66,11 +66,17 @@ def _mean(value: Polynomial, axes: tuple[int, ...] | None, keepdims: bool, times
     return result
 
 
+class _Floor(NamedTuple):
+    """What a bound above 0 adds to a statistic."""
+
+    bound: float
+
+
 def _clamped(value: Polynomial, bound: float) -> Polynomial:
     """Keras guards against a variance that rounding has made negative."""
-    if bound or not any(value.equals(statistic) for _, _, statistic in _statistics(value)):
+    if not any(value.equals(statistic) for _, _, statistic in _statistics(value)):
         raise ArithmeticError("the bound may take effect")
-    return value
+    return value + symbol(_Floor(bound)) if bound > 0 else value
 
 
 def _statistics(value: Polynomial) -> Iterator[tuple[_Moment, Polynomial, Polynomial]]:
@@ -105,6 +111,9 @@ def _divided_by(root: Step, x: Tensor) -> list[Match]:
     for square, numerator, statistic in _statistics(radicand):
         attributes = {"axes": list(square.axes or ()), "epsilon": radicand.constant}
         norm = Match(_RMS if numerator is _X else _LAYER, root, (), [x], attributes)
+        for floor in (each for each in spread.symbols if isinstance(each, _Floor)):
+            if spread.equals(statistic + symbol(floor)):
+                return [norm.but(fault=f"it takes the mean of the squares to be at least {floor.bound:g}")]
         if spread.solve(statistic.__add__, 1):
             return [norm.but(fault="epsilon is not a single constant")]
         if not spread.equals(statistic, math.inf):

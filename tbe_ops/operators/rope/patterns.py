@@ -18,7 +18,6 @@ _MOVES = ("cast", "neg", "reshape", "pick")
 _HEAD_AXIS = 3
 _WIDEST_HEAD = 2**16
 _X, _TURNED, _FIRST, _SECOND = map(symbol, ("x", "turned", "first", "second"))
-_NO_PAIRS = "the slices are not known to be the two halves of each pair of x"
 
 STARTS = ("concat", "rotate")
 
@@ -134,7 +133,7 @@ def _rope(rope: Match, x: Tensor, modes: list[str], tables: tuple[Tensor, ...], 
     if not x.shape or (head := _head(x)) is None:
         return rope.but(fault=f"x is {shown(x)}; it must have 4 dimensions and a fixed head size")
     if not modes:
-        return rope.but(fault=_NO_PAIRS)
+        return rope.but(fault="its parts are not known to be the two halves of each pair of x, joined in x's shape")
     cos, sin = (aligned(table, 4) for table in tables)
     for layout in ("BNSD", "BSND"):
         tokens, heads = layout.index("S"), layout.index("N")

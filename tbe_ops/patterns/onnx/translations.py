@@ -183,6 +183,7 @@ TRANSLATIONS: dict[str, Callable[[Node], None]] = {
     **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), partial(_unary, "reshape")),
     **dict.fromkeys(("MatMul", "Gemm", f"{RUNTIME_DOMAIN}.FusedMatMul"), _product),
     "Sum": partial(_binary, "add"),
+    "Erfc": partial(_unary, "erfc"),  # not ONNX's, but tf2onnx leaves it in Keras's GELU
     "Pow": lambda node: _with_number("power", "exponent", node, *node.given(2)),
     "Sqrt": partial(_unary, "power", exponent=0.5),
     "Reciprocal": partial(_unary, "power", exponent=-1),

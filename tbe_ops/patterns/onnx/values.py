@@ -6,7 +6,6 @@ import numpy as np
 from onnxscript import ir
 
 from tbe_ops.core.declarations import UNKNOWN
-from tbe_ops.patterns.graph import FLOATS as FLOATS
 
 Value: TypeAlias = ir.Value
 SymbolicShape = tuple[Any, ...]  # SymPy expressions. Two sizes are equal only if they are for every input.

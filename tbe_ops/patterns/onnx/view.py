@@ -1,18 +1,20 @@
 """An ONNX model in the patterns' vocabulary. `shapes.infer` must have run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from onnxscript import ir
 
 from tbe_ops.patterns.graph import FLOATS, OUR_TYPES, Graph, Origin, Tensor
+from tbe_ops.patterns.onnx.shape_arithmetic import folded
 from tbe_ops.patterns.onnx.translations import TRANSLATIONS, Node
 from tbe_ops.patterns.onnx.values import Value, constant, dtype, operands, sizes, subgraphs
+from tbe_ops.patterns.sizes import Resolver
 
 
 class OnnxGraph(Graph):
-    def __init__(self, model: ir.Model) -> None:
-        super().__init__()
+    def __init__(self, model: ir.Model, resolver: Callable[[Mapping[str, Sequence[int]]], Resolver]) -> None:
+        super().__init__(resolver)
         self._model = model
         self._tensors: dict[Value, Tensor] = {}
         self._visit(model.graph)
@@ -22,10 +24,7 @@ class OnnxGraph(Graph):
         if value is None or (value.is_graph_input() and self._model.ir_version >= 4):  # an input may override it
             return None
         stored = ir.convenience.get_const_tensor(value)
-        return constant(value) if stored is None else stored.numpy()
-
-    def shape_at(self, tensor: Tensor, inputs: Mapping[str, Sequence[int]]) -> Sequence[int] | None:
-        return tensor.type.shape
+        return folded(value) if stored is None else stored.numpy()
 
     def _tensor(self, value: Value) -> Tensor:
         if value not in self._tensors:

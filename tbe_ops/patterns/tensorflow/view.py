@@ -1,7 +1,6 @@
 """A GraphDef in the patterns' vocabulary. An output that no translation gives a step counts as "other"."""
 
 import re
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,9 +22,9 @@ _EXPONENTS = {"Square": 2, "Sqrt": 0.5, "Rsqrt": -0.5, "Reciprocal": -1, "Inv": 
 
 class TensorFlowGraph(Graph):
     def __init__(self, graph: tf.Graph) -> None:
-        super().__init__()
         operations = graph.get_operations()
         self._shapes = Shapes(operations)
+        super().__init__(self._shapes.resolver)
         self._tensors = {each.name: self._tensor(each) for op in operations for each in op.outputs}
         waiters: dict[str, list[Origin]] = {op.name: [] for op in operations}
         for op in operations:
@@ -48,9 +47,6 @@ class TensorFlowGraph(Graph):
         op = tensor.value.op
         return tf.make_ndarray(op.get_attr("value")) if op.type == "Const" else constant(tensor.value)
 
-    def shape_at(self, tensor: Tensor, inputs: Mapping[str, Sequence[int]]) -> Sequence[int] | None:
-        return tensor.type.shape
-
     def _tensor(self, value: tf.Tensor) -> Tensor:
         array = constant(value) if value.dtype.is_floating and value.shape.num_elements() == 1 else None
         number = float(array.item()) if array is not None and np.isfinite(array).all() else None
@@ -63,6 +59,8 @@ class TensorFlowGraph(Graph):
             return self.add(origin, kind, operands, into, **attributes)
 
         match op.type:
+            case "Reshape" if found := self._rows_normalised(op.inputs[0], y):
+                step("normalise", found[0], centre=True, axes=[-1], epsilon=found[1])
             case name if name in _UNARY:
                 step(_UNARY[name], x)
             case name if name in _BINARY and len(inputs) == 2:
@@ -111,6 +109,20 @@ class TensorFlowGraph(Graph):
             case "SplitV":
                 self._split(origin, x, integers(op.inputs[2]), outputs)
 
+    def _rows_normalised(self, flat: tf.Tensor, y: Tensor) -> tuple[Tensor, float] | None:
+        """x and epsilon, where Keras 2 has made each row of x a channel for a batch norm's kernel."""
+        norm = flat.op
+        if not norm.type.startswith("FusedBatchNorm") or "Grad" in norm.type or flat.value_index:
+            return None
+        channels, scale, offset, *_ = norm.inputs
+        if channels.op.type != "Reshape" or norm.control_inputs or channels.op.control_inputs:
+            return None
+        x, shape = self._tensors[channels.op.inputs[0].name], self._tensors[channels.name].shape or ()
+        is_plain = norm.get_attr("is_training") and norm.get_attr("data_format") == b"NCHW"
+        has_rows = x.shape and x.shape == y.shape and shape[:1] + shape[2:] == (1, x.shape[-1], 1)
+        is_bare = _is_full_of(1, scale) and _is_full_of(0, offset)
+        return (x, norm.get_attr("epsilon")) if is_plain and has_rows and is_bare else None
+
     def _split(self, origin: Origin, x: Tensor, axes: list[int] | None, parts: list[Tensor]) -> None:
         if not axes or not x.rank:
             return
@@ -120,6 +132,11 @@ class TensorFlowGraph(Graph):
         for place, part in enumerate(parts):
             positions = range(start, start := start + known[place]) if known == lengths else None
             self.add(origin, "pick", [x], part, axis=axis, positions=positions)
+
+
+def _is_full_of(number: float, tensor: tf.Tensor) -> bool:
+    array = constant(tensor.op.inputs[1] if tensor.op.type == "Fill" else tensor)
+    return array is not None and bool((array == number).all())
 
 
 def _has_gap(op: tf.Operation) -> bool:
