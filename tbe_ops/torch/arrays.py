@@ -44,7 +44,9 @@ def shape(tensor: Tensor) -> Sequence[int]:
 
 
 def reshape(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    return tensor if tensor.ndim == 1 == len(shape) else tensor.reshape(shape)
+    if len(shape) == 1:  # as for a norm's parameters, where a microsecond counts
+        return tensor if tensor.ndim == 1 else tensor.reshape(-1)
+    return tensor.reshape(shape)
 
 
 def rows(tensor: Tensor) -> Tensor:

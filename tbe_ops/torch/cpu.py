@@ -1,4 +1,4 @@
-"""Running a kernel on CPU tensors, by their addresses.
+"""Running a kernel on CPU tensors, through native/runtime/tensors.c.
 
 It runs on PyTorch's own OpenMP threads. Those spin between operators, so a second pool would wait for cores.
 """
@@ -6,97 +6,81 @@ It runs on PyTorch's own OpenMP threads. Those spin between operators, so a seco
 import ctypes
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
+from torch.utils.dlpack import to_dlpack
 
 from tbe_ops.backends import usage
 from tbe_ops.backends.cpu import kernels, launch
 from tbe_ops.backends.dispatch import REMEMBERED_CALLS
-from tbe_ops.core.binding import Layout
-from tbe_ops.core.declarations import attributes_from_node, options_from_attributes
+from tbe_ops.core.binding import Binding, Layout
+from tbe_ops.core.declarations import attributes_from_node
 from tbe_ops.core.errors import TORCH_CONVERSION, ArgumentError, in_call_of
 from tbe_ops.core.interruptions import undisturbed
 from tbe_ops.operators.registry import Operator
 from tbe_ops.torch.tensors import Inputs, Values, as_tuple, dtype_name, named_values, to_array, to_tensor
 
-Prepared = Callable[[list[Any]], list[torch.Tensor]]  # from dense inputs to the results
-
-_LARGE_BYTES = 0
+Key = tuple[bytes | None, Values]  # the first part tells the inputs' dtypes and shapes
 
 
-def runner(operator: Operator) -> Callable[[Inputs, Values], Any]:
-    """A call like an earlier one goes straight to its kernel."""
-    known: dict[tuple[Any, ...], Prepared] = {}
+class Kernels:
+    """An operator's. With `run(inputs, values)`, dense tensors like those of an earlier call go straight to theirs."""
 
-    def run(inputs: Inputs, values: Values) -> Any:
-        dense = [tensor if tensor is None else tensor.contiguous() for tensor in inputs]
-        key = (values, *[tensor if tensor is None else (tensor.dtype, tensor.shape) for tensor in dense])
+    def __init__(self, operator: Operator) -> None:
+        self._operator = operator
+        self._direct: dict[Key, launch.Launch] = {}
+        self._prepared: dict[Key, tuple[Binding, launch.Launch]] = {}
+        self.run: Callable[[Inputs, Values], Any] = self._first_run
+
+    def _first_run(self, inputs: Inputs, values: Values) -> Any:
+        """The launcher is built now, and not at the import."""
+        self.run = functools.partial(_launcher().run_tensors, self._direct, self._run_with_checks)
+        return self.run(inputs, values)
+
+    def _run_with_checks(self, inputs: Inputs, values: Values, signature: bytes | None) -> Any:
+        if signature is None and not all(each is None or each.is_contiguous() for each in inputs):
+            return self.run(tuple(each if each is None else each.contiguous() for each in inputs), values)
         try:
-            prepared = known[key]
-        except (KeyError, TypeError):
-            prepared = _prepare(operator, dense, values)  # refuses a value that cannot be hashed
-            if len(known) >= REMEMBERED_CALLS:
-                known.clear()
-            known[key] = prepared
-        lend = _lender()
-        lend(torch.get_num_threads())
-        try:
-            results = prepared(dense)
-        finally:
-            lend(0)
-        return tuple(results) if len(results) > 1 else results[0]
-
-    return run
-
-
-@undisturbed()
-def _prepare(operator: Operator, inputs: list[Any], values: Values) -> Prepared:
-    declaration = operator.declaration
-    layouts = [None if each is None else Layout(dtype_name(each.dtype), tuple(each.shape)) for each in inputs]
-    attributes = named_values(declaration, values)
-    try:
-        binding = operator.bind(layouts, attributes_from_node(declaration, attributes))
-    except ArgumentError as error:
-        raise in_call_of(operator.name, error, TORCH_CONVERSION) from None
-    if binding.prepare or binding.finish:
-        return functools.partial(_through_arrays, operator, options_from_attributes(declaration, attributes))
-    start = launch.prepare(declaration, binding, usage.counters[operator.name])
-    outputs = [(each.shape, getattr(torch, each.dtype)) for each in binding.outputs]
-
-    def in_large_blocks(inputs: list[Any]) -> list[torch.Tensor]:
-        return list(map(to_tensor, start(tuple(map(_address, inputs)))))
-
-    def in_own_tensors(inputs: list[Any]) -> list[torch.Tensor]:
-        results = [torch.empty(shape, dtype=dtype) for shape, dtype in outputs]
-        start(tuple(map(_address, inputs)), tuple(map(_address, results)))
+            try:
+                binding, start = self._prepared[signature, values]
+            except (KeyError, TypeError):  # a value that cannot be hashed is refused there
+                binding, start = self._prepare(inputs, values, signature)
+            if binding.prepare:
+                arrays = tuple(None if each is None else to_array(each) for each in inputs)
+                changes = zip(inputs, arrays, binding.prepare(arrays), strict=True)
+                inputs = tuple(tensor if new is old else to_tensor(new) for tensor, old, new in changes)
+        except ArgumentError as error:
+            raise in_call_of(self._operator.name, error, TORCH_CONVERSION) from None
+        results = _launcher().launch_tensors(start, inputs)
+        if binding.finish:
+            binding.finish(tuple(map(to_array, as_tuple(results))))
         return results
 
-    return in_large_blocks if binding.outputs[0].size * outputs[0][1].itemsize >= _LARGE_BYTES else in_own_tensors
-
-
-def _address(tensor: torch.Tensor | None) -> int | None:
-    if tensor is None:
-        return None
-    if not (address := tensor.data_ptr()) and tensor.numel():
-        raise ArgumentError(f"a tensor of shape {tuple(tensor.shape)} has no memory: its storage was freed")
-    return address
-
-
-def _through_arrays(operator: Operator, options: dict[str, Any], inputs: list[Any]) -> list[torch.Tensor]:
-    """For a binding that looks at the data."""
-    named = zip(operator.declaration.inputs, inputs, strict=True)
-    arrays = {each.name: to_array(tensor) for each, tensor in named if tensor is not None}
-    return list(map(to_tensor, as_tuple(operator.function(**arrays, **options))))
+    @undisturbed()
+    def _prepare(self, inputs: Inputs, values: Values, signature: bytes | None) -> tuple[Binding, launch.Launch]:
+        declaration = self._operator.declaration
+        layouts = [None if each is None else Layout(dtype_name(each.dtype), tuple(each.shape)) for each in inputs]
+        binding = self._operator.bind(layouts, attributes_from_node(declaration, named_values(declaration, values)))
+        if signature is None:
+            raise ArgumentError("an input has no memory to read; its storage may have been freed")
+        start = launch.prepare(declaration, binding, usage.counters[self._operator.name])
+        if len(self._prepared) >= REMEMBERED_CALLS:
+            self._prepared.clear()
+            self._direct.clear()
+        self._prepared[signature, values] = binding, start
+        if not (binding.prepare or binding.finish):  # those look at the data of every call
+            self._direct[signature, values] = start
+        return binding, start
 
 
 @functools.cache
-def _lender() -> Callable[[int], None]:
+def _launcher() -> ModuleType:
     library = ctypes.CDLL(torch._C.__file__)  # a look-up also searches the libraries that it needs
     try:
-        entries = [
-            ctypes.cast(library[name], ctypes.c_void_p).value for name in ("GOMP_parallel", "omp_get_thread_num")
-        ]
+        team = [ctypes.cast(library[name], ctypes.c_void_p).value for name in ("GOMP_parallel", "omp_get_thread_num")]
     except AttributeError:  # a build without OpenMP
-        return lambda _: None
-    return functools.partial(kernels.launcher().borrow_team, *entries)
+        team = [0, 0]
+    kernels.launcher().adopt(to_dlpack, torch._C._from_dlpack, torch.get_num_threads, *team)
+    return kernels.launcher()

@@ -10,7 +10,7 @@ from torch import _C
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from tbe_ops.torch.tensors import Inputs, Values
+from tbe_ops.torch.cpu import Kernels
 
 
 def _keys(*names: str) -> int:
@@ -25,9 +25,9 @@ _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def shortcut(
-    dispatch: Callable[..., Any], input_count: int, run: Callable[[Inputs, Values], Any], record: Callable[..., Any]
+    dispatch: Callable[..., Any], input_count: int, kernels: Kernels, record: Callable[..., Any]
 ) -> Callable[..., Any]:
-    """`dispatch`, but if nothing would intercept the call, `run` or `Derivatives.record` at once."""
+    """`dispatch`, or if nothing would intercept the call the kernel at once, through `record` for a gradient."""
 
     def call(*arguments: Any) -> Any:
         if (
@@ -45,7 +45,7 @@ def shortcut(
                     return dispatch(*arguments)
                 requires_grad = requires_grad or tensor.requires_grad
         if requires_grad and torch.is_grad_enabled():
-            return record(run, arguments[input_count:], *inputs)
-        return run(inputs, arguments[input_count:])
+            return record(kernels.run, arguments[input_count:], *inputs)
+        return kernels.run(inputs, arguments[input_count:])
 
     return call

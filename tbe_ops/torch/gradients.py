@@ -6,6 +6,7 @@ kernel that works as those of PyTorch's own do: it handles one level of differen
 
 import functools
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -23,15 +24,21 @@ _LEVEL = 0  # of forward mode. It is the only one: `torch.func` nests by wrappin
 
 
 class Derivatives:
-    """`record(run, values, *inputs)` gives `run(inputs, values)`, as one node for both modes."""
+    """`record(run, values, *inputs)` gives `run(inputs, values)`, with its node in the backward graph."""
 
     def __init__(self, operator: Operator, overload: Any) -> None:
         self._operator, self._declaration, self._overload = operator, operator.declaration, overload
         self._rules = operator.part("derivatives")
         self._backward = functools.lru_cache(256)(self._prepare_backward)
-        methods = {"forward": self._forward, "backward": self._gradients, "jvp": self._tangents}
-        node = type(self._declaration.op_type, (torch.autograd.Function,), methods)
-        self.record = super(torch.autograd.Function, node).apply  # type: ignore[arg-type]  # of a single level
+        self.record = self._node(forward=self._forward)
+        self._record_both_modes = self._node(forward=self._forward_for_both_modes, jvp=self._tangents)
+
+    def _node(self, **methods: Callable[..., Any]) -> Callable[..., Any]:
+        """`Function.apply` would handle all levels of `torch.func` at once. That of its base handles one."""
+        node: Any = type(
+            self._declaration.op_type, (torch.autograd.Function,), {"backward": self._gradients, **methods}
+        )
+        return super(torch.autograd.Function, node).apply
 
     def kernel(self, keys: Any, *arguments: Any) -> Any:
         inputs, values = split_arguments(self._declaration, arguments)
@@ -49,7 +56,7 @@ class Derivatives:
         if self._declaration.is_backward:
             return self.composed(*arguments)
         with enable_single_level_autograd_function():
-            return self.record(below, values, *inputs)
+            return self._record_both_modes(below, values, *inputs)
 
     def composed(self, *arguments: Any) -> Any:
         """A backward operator's results, from functions that PyTorch can differentiate and batch."""
@@ -74,31 +81,39 @@ class Derivatives:
             )
         return getattr(self._rules, kind)(arrays, call)
 
-    def _prepare_backward(self, values: Values, needs_grad: Sequence[bool], is_cpu: bool) -> tuple[list[bool], Rule]:
-        """Which of the inputs and outputs to keep, and the rule. Its lack is no fault until a gradient is asked for."""
+    def _prepare_backward(self, values: Values, needs_grad: Sequence[bool], is_cpu: bool) -> tuple[Any, Rule]:
+        """What picks the tensors to keep, and the rule. Its lack is no fault until a gradient is asked for."""
         call, names = self._describe(values, needs_grad[2:], is_cpu), [each.name for each in self._declaration.tensors]
-        if not hasattr(self._rules, "backward"):
-            return [False] * len(names), lambda *tensors: self._rule("backward", call)(*tensors)
         saved = self._rules.saved(call) if self._rules and hasattr(self._rules, "saved") else names
-        return [name in saved for name in names], self._rule("backward", call)
+        pick = itemgetter(*(place if name in saved else -1 for place, name in enumerate(names)))
+        if hasattr(self._rules, "backward"):
+            return pick, self._rule("backward", call)
+        return pick, lambda *tensors: self._rule("backward", call)(*tensors)
 
     def _forward(self, ctx: Any, run: Callable[[Inputs, Values], Any], values: Values, *inputs: Any) -> Any:
         results = run(inputs, values)
-        outputs = as_tuple(results)
-        are_kept, ctx.rule = self._backward(values, ctx.needs_input_grad, inputs[0].is_cpu)
-        ctx.values, ctx.outputs = values, [(each.shape, each.dtype, each.device) for each in outputs]
-        ctx.set_materialize_grads(False)
+        pick, ctx.rule = self._backward(values, ctx.needs_input_grad, inputs[0].is_cpu)
+        if type(results) is tuple:
+            _allow_absent_gradients(ctx, results[:1])
+            ctx.save_for_backward(*pick((*inputs, *results, None)))
+        else:
+            ctx.save_for_backward(*pick((*inputs, results, None)))
+        return results
+
+    def _forward_for_both_modes(self, ctx: Any, run: Any, values: Values, *inputs: Any) -> Any:
+        results = self._forward(ctx, run, values, *inputs)
+        _allow_absent_gradients(ctx, as_tuple(results))
         ctx.save_for_forward(*inputs)  # only until the call returns
-        ctx.save_for_backward(*[each if kept else None for each, kept in zip(inputs + outputs, are_kept, strict=True)])
+        ctx.values = values
         return results
 
     @staticmethod
-    def _gradients(ctx: Any, first: Tensor | None, *others: Tensor | None) -> Inputs:
+    def _gradients(ctx: Any, *upstream: Tensor | None) -> Inputs:
         """The engine casts each to its input's dtype."""
-        if first is None:
+        if upstream[0] is None:
             shape, dtype, device = ctx.outputs[0]
-            first = torch.zeros(shape, dtype=dtype, device=device)
-        return None, None, *ctx.rule(ctx.saved_tensors, (first, *others))
+            upstream = torch.zeros(shape, dtype=dtype, device=device), *upstream[1:]
+        return None, None, *ctx.rule(ctx.saved_tensors, upstream)
 
     def _tangents(self, ctx: Any, _run: None, _values: None, *tangents: Tensor | None) -> Any:
         rule = self._rule("tangents", self._describe(ctx.values, [tangent is not None for tangent in tangents]))
@@ -107,6 +122,12 @@ class Derivatives:
             pairs = zip(found, ctx.outputs, strict=True)
             results = tuple(tangent.reshape(shape).to(dtype) for tangent, (shape, dtype, _) in pairs)
         return results if len(results) > 1 else results[0]
+
+
+def _allow_absent_gradients(ctx: Any, outputs: Sequence[Tensor]) -> None:
+    """They arrive as None, not as zeros, and so do tangents."""
+    ctx.set_materialize_grads(False)
+    ctx.outputs = [(each.shape, each.dtype, each.device) for each in outputs]
 
 
 def _unpack(tensor: Tensor | None) -> tuple[Tensor | None, Tensor | None]:

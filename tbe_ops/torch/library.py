@@ -13,7 +13,7 @@ from tbe_ops.operators.registry import Operator, framework_operators
 from tbe_ops.torch import batching, cpu, eager, npu, onnx_export
 from tbe_ops.torch.gradients import Derivatives
 from tbe_ops.torch.serving import check_devices, serves
-from tbe_ops.torch.tensors import Inputs, Values, dtype_name, named_values, split_arguments
+from tbe_ops.torch.tensors import Inputs, dtype_name, named_values, split_arguments
 
 NAMESPACE = "tbe_ops"
 _ATTRIBUTE_TYPES = {"listInt": "int[]", "int": "int", "float": "float", "bool": "bool", "str": "str"}
@@ -31,13 +31,13 @@ def _check_devices(operator: Operator, inputs: Inputs) -> None:
     check_devices(operator.name, {each.name: tensor for each, tensor in named if tensor is not None})
 
 
-def _kernel(operator: Operator, run: Callable[[Inputs, Values], Any], *arguments: Any) -> Any:
+def _kernel(operator: Operator, kernels: cpu.Kernels, *arguments: Any) -> Any:
     inputs, values = split_arguments(operator.declaration, arguments)
     if not all(tensor is None or tensor.is_cpu for tensor in inputs):
         _check_devices(operator, inputs)
         if (device := arguments[0].device).type == "npu":
             return npu.launch(operator.declaration, inputs, values, device)
-    return run(inputs, values)
+    return kernels.run(inputs, values)
 
 
 def _infer(operator: Operator, *arguments: Any) -> Any:
@@ -77,11 +77,11 @@ def _example_layout(tensor: torch.Tensor) -> Layout:
 def _register(operator: Operator) -> Callable[..., Any]:
     """Returns what the functions and the derivatives call, with the operator's own arguments."""
     declaration, name = operator.declaration, f"{NAMESPACE}::{operator.declaration.op_type}"
-    count, run, infer = len(declaration.inputs), cpu.runner(operator), functools.partial(_infer, operator)
+    count, kernels, infer = len(declaration.inputs), cpu.Kernels(operator), functools.partial(_infer, operator)
     torch.library.define(name, _signature(declaration), tags=[torch.Tag.pt2_compliant_tag])
     overload = getattr(getattr(torch.ops, NAMESPACE), declaration.op_type).default
     derivatives = Derivatives(operator, overload)
-    torch.library.impl(name, "default", functools.partial(_kernel, operator, run))  # so that a refusal is ours
+    torch.library.impl(name, "default", functools.partial(_kernel, operator, kernels))  # so that a refusal is ours
     torch.library.register_fake(name, infer)
     _LIBRARY.impl(declaration.op_type, derivatives.kernel, "Autograd", with_keyset=True)
     onnx_export.register_for_torchscript(name, operator)
@@ -99,9 +99,9 @@ def _register(operator: Operator) -> Callable[..., Any]:
 
     if not declaration.is_backward:
         torch.library.register_vmap(name, batching.rule(operator, overload, infer))
-        return eager.shortcut(call_or_export, count, run, derivatives.record)
+        return eager.shortcut(call_or_export, count, kernels, derivatives.record)
     _LIBRARY.impl(declaration.op_type, derivatives.composed, "FuncTorchBatched")
-    return eager.shortcut(call_or_compose, count, run, lambda _, values, *inputs: overload(*inputs, *values))
+    return eager.shortcut(call_or_compose, count, kernels, lambda _, values, *inputs: overload(*inputs, *values))
 
 
 CALLS = {name: _register(operator) for name, operator in framework_operators().items()}

@@ -52,9 +52,10 @@ def serves(name: str, *inputs: Any) -> bool:
 
 
 def is_under_autocast(tensor: torch.Tensor) -> bool:
-    if tensor.is_cpu:
-        return torch.is_autocast_enabled("cpu")
-    return tensor.device.type == "npu" and torch.is_autocast_enabled("npu")
+    """The tensor is looked at last, since `torch.fx` cannot branch on its stand-in."""
+    if not torch._C._is_any_autocast_enabled():
+        return False
+    return tensor.device.type in ("cpu", "npu") and torch.is_autocast_enabled(tensor.device.type)
 
 
 def check_devices(caller: str, given: Mapping[str, torch.Tensor]) -> None:

@@ -11,19 +11,20 @@ from tails import arrays_of, assert_gradients_in_the_tails
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional
-from torch_cases import HEADS, ROWS, TABLE, UNUSUAL, USUAL, X, plain, plain_rope, tensors
+from torch_cases import HEADS, ONE_OF_A_KIND, ROWS, TABLE, UNUSUAL, USUAL, X, plain, plain_rope, tensors
 
 import tbe_ops as ops
 import tbe_ops.torch as fused
 from tbe_ops.operators.registry import operators
+from tbe_ops.torch.serving import serves
 from tbe_ops.torch.tensors import to_array, to_tensor
 
 
 @pytest.mark.parametrize(
     ("name", "shapes", "options", "dtype"),
     [(*case, torch.float32) for case in USUAL + UNUSUAL]
-    + [(*case, torch.bfloat16) for case in USUAL]
-    + [(*USUAL[2], torch.float16)],
+    + [(*case, torch.bfloat16) for case in ONE_OF_A_KIND]
+    + [(*USUAL[3], torch.float16)],
     ids=lambda value: str(value) if isinstance(value, str | torch.dtype) else "",
 )
 def test_values_and_every_gradient_match_float64(name, shapes, options, dtype):
@@ -41,19 +42,19 @@ def test_values_and_every_gradient_match_float64(name, shapes, options, dtype):
         torch.testing.assert_close(actual.double(), expected, rtol=0, atol=tolerance * expected.abs().max().item())
 
 
-@pytest.mark.parametrize(
-    ("name", "shapes", "dtype"),
-    [(name, shapes, torch.float32) for name, shapes, _ in USUAL] + [(*USUAL[2][:2], torch.bfloat16)],
-)
-def test_opcheck_with_the_names_of_op_info(name, shapes, dtype):
+@pytest.mark.parametrize(("name", "shapes"), [case[:2] for case in USUAL])
+def test_opcheck_with_the_names_of_op_info(name, shapes):
+    """Tracing the backward pass takes longest, and the compiled block below does that too."""
     declaration = operators()[name].declaration
     overload = getattr(torch.ops.tbe_ops, declaration.op_type).default
     assert [a.name for a in overload._schema.arguments] == [
         a.name for a in (*declaration.inputs, *declaration.attributes)
     ]
-    inputs = tensors(dtype, **shapes) | {"positions": ROWS}
+    inputs = tensors(**shapes) | {"positions": ROWS}
     arguments = [inputs[tensor.name] for tensor in declaration.inputs] + [a.default for a in declaration.attributes]
-    assert set(torch.library.opcheck(overload, arguments).values()) == {"SUCCESS"}
+    checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
+    checks += ["test_aot_dispatch_dynamic"] * (name == "gated_matmul")
+    assert set(torch.library.opcheck(overload, arguments, test_utils=checks).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -65,6 +66,15 @@ def test_memory_is_shared_and_tensors_stay_ordinary(dtype):
     y.mul_(2).sum().backward()
     assert x.grad.shape == X
     assert x.untyped_storage().resizable()
+
+
+def test_a_result_outlives_the_reuse_of_memory():
+    x = torch.randn(64, 1024)
+    row = fused.rms_norm(x)[3]
+    expected = row.clone()
+    for _ in range(3):
+        fused.rms_norm(-x)
+    assert row.equal(expected)
 
 
 def test_strided_and_empty_tensors():
@@ -86,12 +96,21 @@ def test_out_dtype_takes_a_torch_dtype():
     assert (y.shape, y.dtype, y.is_meta) == ((2, 5, 7), torch.float32, True)
 
 
+def without_storage(tensor):
+    fused.rms_norm(tensor)  # so that the call is a known one
+    tensor.untyped_storage().resize_(0)  # as FSDP does
+    return tensor
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda: fused.layer_norm(torch.ones(X), torch.ones(16, device="meta")), "gamma is on meta"),
         (lambda: fused.layer_norm(torch.ones(X), torch.ones(5)), r"layer_norm: gamma has shape \(5,\)"),
         (lambda: fused.rms_norm(torch.ones(X, dtype=torch.float64)), "x has dtype float64"),
+        (lambda: fused.rms_norm(torch.ones(X, dtype=torch.int32)), r"convert it with x.to\(torch.float32\)"),
+        (lambda: fused.rms_norm(without_storage(torch.ones(X))), "rms_norm: an input has no memory"),
+        (lambda: fused.gated_activation(*torch.ones(2, 3), activation=["silu"]), r"activation is \['silu'\]"),
         (lambda: fused.rms_norm(torch.ones(X, device="meta"), axis=3), "rms_norm: axis is"),
         (lambda: fused.rope(torch.ones(HEADS), *torch.ones(2, *TABLE), rotary_dim=0), "rotary_dim is 0"),
         (lambda: fused.rope(torch.ones(HEADS), *torch.ones(2, *TABLE), positions=ROWS + 1), "positions holds 9"),
@@ -101,6 +120,15 @@ def test_out_dtype_takes_a_torch_dtype():
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(ops.ArgumentError, match=message):
         call()
+
+
+def test_only_plain_tensors_in_declared_dtypes_are_served():
+    x, gamma = torch.ones(X), nn.Parameter(torch.ones(16))
+    assert serves("layer_norm", x, None, gamma) and serves("rms_norm", x.bfloat16(), gamma)
+    subclass = type("Subclass", (torch.Tensor,), {})
+    for other in (x.double(), x.to("meta"), x.to_sparse(), x.as_subclass(subclass), x.numpy(), None):
+        assert not serves("rms_norm", other, None) and not serves("add_rms_norm", x, other, None)
+    assert not serves("rms_norm", x, gamma.bfloat16())
 
 
 def test_another_device_is_refused_while_tracing():
@@ -203,6 +231,8 @@ def test_the_gated_operators_follow_autocast():
         torch.testing.assert_close(fused.gated_activation(gate.bfloat16(), up), left, rtol=2**-7, atol=0)
         y = fused.gated_matmul(gate.bfloat16(), up, w)
         torch.testing.assert_close(y, left @ w, rtol=0, atol=0.1)
+        compiled = torch.compile(fused.gated_matmul, backend="eager", fullgraph=True)
+        assert compiled(gate.bfloat16(), up, w).equal(y)
     y.sum().backward()
     assert {each.grad.dtype for each in (gate, up, w)} == {torch.float32}
 

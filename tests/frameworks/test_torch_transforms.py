@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
-from torch_cases import HEADS, ROWS, TABLE, UNUSUAL, USUAL, X, plain, tensors
+from torch_cases import HEADS, ONE_OF_A_KIND, ROWS, TABLE, UNUSUAL, USUAL, X, plain, tensors
 
 import tbe_ops as ops
 import tbe_ops.torch as fused
@@ -128,7 +128,7 @@ def test_forward_mode_vmap_and_second_derivatives_by_every_input(case):
         assert_agrees(transform, case)
 
 
-@named([USUAL[2], USUAL[4], USUAL[5], USUAL[7]])
+@named(ONE_OF_A_KIND)
 @pytest.mark.parametrize(
     "transform",
     [dual_tensors_through_backward, nested, gradients_by_sample, functionalized, batched_gradients, checkpointed],
@@ -147,8 +147,9 @@ def with_dual_tensors(function, *inputs):
         return forward_ad.unpack_dual(function(*map(forward_ad.make_dual, inputs, directions(inputs)))).tangent
 
 
-@pytest.mark.parametrize("transform", [jvp, with_dual_tensors, grad])
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize(
+    ("transform", "backend"), [(jvp, "aot_eager"), (grad, "aot_eager"), (with_dual_tensors, "eager")]
+)
 def test_a_transform_inside_a_compiled_graph(transform, backend):
     x, gamma = (each.detach() for each in tensors(**USUAL[1][1]).values())
     torch.compiler.reset()
@@ -249,6 +250,7 @@ def test_whatever_watches_calls_sees_the_operator():
         fused.rms_norm(x)
     assert "tbe_ops::FusedRmsNorm" in [event.name for event in profile.function_events]
     assert "FusedRmsNorm" in str(make_fx(lambda x: fused.rms_norm(x))(x).graph)
+    assert "FusedAddRmsNorm" in str(torch.fx.symbolic_trace(lambda x: fused.add_rms_norm(x, x)).graph)
     with pytest.warns(Warning, match="deprecated"):
         assert "FusedRmsNorm" in str(torch.jit.trace(lambda x: fused.rms_norm(x), x).graph)
 

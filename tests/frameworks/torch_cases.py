@@ -72,6 +72,7 @@ USUAL = [
     ("gated_activation", {"gate": X, "up": X}, {}),
     ("gated_matmul", {"gate": X, "up": X, "w": (16, 7), "bias": (7,)}, {}),
 ]
+ONE_OF_A_KIND = [USUAL[place] for place in (2, 4, 5, 7)]
 UNUSUAL = [
     ("gated_activation", {"gate": (), "up": ()}, {"activation": "gelu_tanh"}),
     ("gated_matmul", {"gate": (16,), "up": (16,), "w": (7, 16)}, {"activation": "gelu", "transpose_w": True}),

@@ -86,11 +86,14 @@ def _launcher() -> ModuleType:
 
 
 def _build_launcher(library: Path) -> None:
+    from importlib.metadata import distribution  # slow to import
+
     headers = Path(sysconfig.get_path("include"))
     if not (headers / "Python.h").is_file():
         raise ToolchainError(f"Python.h is not in {headers}: install Python's headers (python3-dev or python3-devel)")
     sources = sorted(NATIVE.glob("*.c"))
-    host.link_library([*sources, f"-I{headers}", f"-I{np.get_include()}", *C_FLAGS], library)
+    dlpack = distribution("apache-tvm-ffi").locate_file("tvm_ffi/include")
+    host.link_library([*sources, f"-I{headers}", f"-I{np.get_include()}", f"-I{dlpack}", *C_FLAGS], library)
 
 
 def _import_launcher(library: Path) -> ModuleType:

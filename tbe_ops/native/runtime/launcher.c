@@ -1,26 +1,11 @@
 /* The Python side of the runtime. A one-row norm takes about a microsecond, less than ctypes needs to pass an array. */
-#define PY_SSIZE_T_CLEAN
-#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
-#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
-#include <Python.h>
-#include <numpy/arrayobject.h>
+#include "launcher.h"
+
 #include <time.h>
 
 #include "memory.h"
-#include "runtime.h"
 
-enum { MAX_TENSORS = 16, MAX_SIZES = 64, MAX_SCALARS = 8 };
 enum { CALLS, ROWS, NANOSECONDS }; /* the fields of an operator's counters */
-
-/* A kernel together with everything about one call except the data. */
-typedef struct {
-    tbe_kernel kernel;
-    int64_t sizes[MAX_SIZES];
-    float scalars[MAX_SCALARS];
-    PyObject *outputs; /* a tuple of arrays with the results' shapes and dtypes; their data is never read */
-    PyArrayObject *counters;
-    long long rows;
-} prepared;
 
 static PyObject *allocator;
 
@@ -56,7 +41,7 @@ static PyObject *new_result(PyArrayObject *like) {
     return result;
 }
 
-static int64_t nanoseconds(void) {
+int64_t tbe_nanoseconds(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return now.tv_sec * 1000000000LL + now.tv_nsec;
@@ -90,21 +75,37 @@ static PyObject *signature(PyObject *module, PyObject *const *arguments, Py_ssiz
     return PyBytes_FromStringAndSize((char *)words, count * sizeof *words);
 }
 
-static void *data_of(PyObject *tensor) {
-    if (tensor == Py_None) return NULL;
-    return PyLong_CheckExact(tensor) ? PyLong_AsVoidPtr(tensor) : PyArray_DATA((PyArrayObject *)tensor);
+int tbe_run_prepared(const prepared *call, void *const *tensors, int64_t start) {
+    int status = TBE_OK;
+    if (call->kernel.run) {
+        Py_BEGIN_ALLOW_THREADS
+        status = tbe_launch(&call->kernel, call->sizes, tensors, call->scalars);
+        Py_END_ALLOW_THREADS
+    }
+    if (status != TBE_OK) {
+        if (status == TBE_NO_MEMORY) PyErr_NoMemory();
+        else PyErr_SetString(PyExc_IndexError, "an index tensor points outside its table");
+        return -1;
+    }
+    int64_t *counters = PyArray_DATA(call->counters); /* guarded by the GIL */
+    counters[CALLS] += 1;
+    counters[ROWS] += call->rows;
+    counters[NANOSECONDS] += tbe_nanoseconds() - start;
+    return 0;
 }
 
-/* launch(inputs, results=None), each an array, an address or None: the caller vouches that they are dense and are what
-   `prepare` was told of. */
+/* launch(inputs, results=None): the caller vouches that they are dense and are what `prepare` was told of. */
 static PyObject *launch(PyObject *capsule, PyObject *const *arguments, Py_ssize_t argument_count) {
-    int64_t start = nanoseconds();
+    int64_t start = tbe_nanoseconds();
     prepared *call = PyCapsule_GetPointer(capsule, NULL);
     PyObject *inputs = arguments[0], *given = argument_count > 1 ? arguments[1] : NULL;
     Py_ssize_t input_count = PyTuple_GET_SIZE(inputs), output_count = PyTuple_GET_SIZE(call->outputs);
     void *tensors[input_count + output_count];
 
-    for (Py_ssize_t index = 0; index < input_count; index++) tensors[index] = data_of(PyTuple_GET_ITEM(inputs, index));
+    for (Py_ssize_t index = 0; index < input_count; index++) {
+        PyObject *input = PyTuple_GET_ITEM(inputs, index);
+        tensors[index] = input == Py_None ? NULL : PyArray_DATA((PyArrayObject *)input);
+    }
     PyObject *results = PyTuple_New(output_count);
     if (!results) return NULL;
     for (Py_ssize_t index = 0; index < output_count; index++) {
@@ -116,25 +117,10 @@ static PyObject *launch(PyObject *capsule, PyObject *const *arguments, Py_ssize_
             return NULL;
         }
         PyTuple_SET_ITEM(results, index, result);
-        tensors[input_count + index] = data_of(result);
+        tensors[input_count + index] = PyArray_DATA((PyArrayObject *)result);
     }
 
-    int status = TBE_OK;
-    if (call->kernel.run) {
-        Py_BEGIN_ALLOW_THREADS
-        status = tbe_launch(&call->kernel, call->sizes, tensors, call->scalars);
-        Py_END_ALLOW_THREADS
-    }
-    if (status != TBE_OK) {
-        Py_DECREF(results);
-        if (status == TBE_NO_MEMORY) return PyErr_NoMemory();
-        return PyErr_Format(PyExc_IndexError, "an index tensor points outside its table");
-    }
-
-    int64_t *counters = PyArray_DATA(call->counters); /* guarded by the GIL */
-    counters[CALLS] += 1;
-    counters[ROWS] += call->rows;
-    counters[NANOSECONDS] += nanoseconds() - start;
+    if (tbe_run_prepared(call, tensors, start)) Py_CLEAR(results);
     return results;
 }
 
@@ -184,20 +170,10 @@ static PyObject *set_threads(PyObject *module, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
-/* borrow_team(parallel, thread_number, size), with the two functions as addresses. */
-static PyObject *borrow_team(PyObject *module, PyObject *arguments) {
-    unsigned long long parallel, thread_number;
-    unsigned size;
-    if (!PyArg_ParseTuple(arguments, "KKI", &parallel, &thread_number, &size)) return NULL;
-    tbe_borrow_team((tbe_team){(void *)(uintptr_t)parallel, (void *)(uintptr_t)thread_number, size});
-    Py_RETURN_NONE;
-}
-
 static PyMethodDef methods[] = {
     {"signature", (PyCFunction)(void (*)(void))signature, METH_FASTCALL, NULL},
     {"prepare", prepare, METH_VARARGS, NULL},
     {"set_threads", set_threads, METH_VARARGS, NULL},
-    {"borrow_team", borrow_team, METH_VARARGS, NULL},
     {NULL},
 };
 
@@ -206,5 +182,7 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "tbe_ops_launcher", NULL
 PyMODINIT_FUNC PyInit_tbe_ops_launcher(void) {
     import_array();
     allocator = PyCapsule_New(&handler, "mem_handler", NULL);
-    return allocator ? PyModule_Create(&definition) : NULL;
+    PyObject *module = allocator ? PyModule_Create(&definition) : NULL;
+    if (module && PyModule_AddFunctions(module, tbe_tensor_methods)) Py_CLEAR(module);
+    return module;
 }

@@ -10,7 +10,9 @@
 
 enum {
     ALIGNMENT = 64,
-    LARGE_BYTES = 128 << 10, /* from here on, malloc would map and unmap pages for each block */
+    LARGE_BYTES = 128 << 10, /* from here on, malloc may give a released block's pages back to the system */
+    /* Smaller blocks come from malloc even so. A training step holds hundreds, and they share the framework's heap. */
+    MAPPED_BYTES = 8 << 20,
     HUGE_PAGE_BYTES = 2 << 20,
     KEPT_BLOCKS = 8,
     KEPT_BYTES = 64 << 20,
@@ -39,7 +41,10 @@ static void *take_kept(int index) {
     return data;
 }
 
-static void unmap(void *data) { munmap(header_of(data)->start, header_of(data)->mapped); }
+static void give_back(void *data) {
+    if (header_of(data)->mapped) munmap(header_of(data)->start, header_of(data)->mapped);
+    else free(header_of(data)->start);
+}
 
 static void *place(void *start, size_t alignment, size_t capacity, size_t mapped) {
     void *data = (void *)(((uintptr_t)start + sizeof(header) + alignment - 1) / alignment * alignment);
@@ -54,38 +59,36 @@ static void *reuse_or_make_room(size_t bytes) {
         size_t capacity = tbe_capacity(kept[index]);
         if (capacity >= bytes && capacity - bytes <= bytes / 4) return take_kept(index);
     }
-    while (kept_count && kept_bytes + bytes > KEPT_BYTES) unmap(take_kept(0));
+    while (kept_count && kept_bytes + bytes > KEPT_BYTES) give_back(take_kept(0));
     return NULL;
 }
 
 void *tbe_allocate(size_t bytes) {
-    if (bytes < LARGE_BYTES) {
+    if (bytes >= LARGE_BYTES) {
+        pthread_mutex_lock(&lock);
+        void *data = reuse_or_make_room(bytes);
+        pthread_mutex_unlock(&lock);
+        if (data) return data;
+    }
+    if (bytes < MAPPED_BYTES) {
         void *start = malloc(bytes + sizeof(header) + ALIGNMENT);
         return start ? place(start, ALIGNMENT, bytes, 0) : NULL;
     }
-    pthread_mutex_lock(&lock);
-    void *data = reuse_or_make_room(bytes);
-    pthread_mutex_unlock(&lock);
-    if (data) return data;
-
-    size_t alignment = bytes < HUGE_PAGE_BYTES ? ALIGNMENT : HUGE_PAGE_BYTES;
-    size_t mapped = bytes + sizeof(header) + alignment;
+    size_t mapped = bytes + sizeof(header) + HUGE_PAGE_BYTES;
     void *start = mmap(NULL, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (start == MAP_FAILED) return NULL;
-    data = place(start, alignment, bytes, mapped);
-    if (alignment == HUGE_PAGE_BYTES) madvise(data, bytes, MADV_HUGEPAGE);
+    void *data = place(start, HUGE_PAGE_BYTES, bytes, mapped);
+    madvise(data, bytes, MADV_HUGEPAGE);
     return data;
 }
 
 void tbe_release(void *data) {
     if (!data) return;
-    if (!header_of(data)->mapped) {
-        free(header_of(data)->start);
-    } else if (tbe_capacity(data) > KEPT_BYTES) {
-        unmap(data);
+    if (tbe_capacity(data) < LARGE_BYTES || tbe_capacity(data) > KEPT_BYTES) {
+        give_back(data);
     } else {
         pthread_mutex_lock(&lock);
-        while (kept_count == KEPT_BLOCKS || kept_bytes + tbe_capacity(data) > KEPT_BYTES) unmap(take_kept(0));
+        while (kept_count == KEPT_BLOCKS || kept_bytes + tbe_capacity(data) > KEPT_BYTES) give_back(take_kept(0));
         kept[kept_count++] = data;
         kept_bytes += tbe_capacity(data);
         pthread_mutex_unlock(&lock);
