@@ -9,13 +9,13 @@ from tbe_ops.core.workloads import Workload
 from tbe_ops.operators.registry import parts
 
 
-def _gather(suite: str) -> list[Workload]:
+def gather(suite: str) -> list[Workload]:
     found = [case for module in parts("benchmark") for case in module.SUITES.get(suite, ())]
     return sorted(found, key=lambda case: (case.format != "ND", case.is_product))
 
 
-SUITES = {suite: _gather(suite) for suite in ("core", "general", "gated", "packed")}
-FRAMEWORK_CASES = _gather("frameworks")
+SUITES = {suite: gather(suite) for suite in ("core", "general", "gated", "packed")}
+FRAMEWORK_CASES = gather("frameworks")
 
 
 class _Named(Protocol):

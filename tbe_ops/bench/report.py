@@ -1,6 +1,5 @@
 """A whole run, as the document that `tbe-ops bench --json` prints."""
 
-import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -61,19 +60,7 @@ def summarise(suite: str, group: SpeedTarget, results: Sequence[Result]) -> dict
     """`met` is None unless every case of the group ran, undisturbed, against every rival."""
     members = [result for result in results if result.case.group == group]
     ratios = {result.case.name: result.ratio for result in members if result.ratio is not None}
-    mean = statistics.geometric_mean(ratios.values()) if ratios else None
-    slowest = min(ratios, key=ratios.__getitem__, default=None)
     every_case = ratios.keys() == {case.name for case in SUITES[suite] if case.group == group}
     needs_no_peer = group == FORMATS or group.against_peak
     every_rival = needs_no_peer or all(result.timings.keys() >= PEERS.keys() for result in members)
-    met = None
-    if mean is not None and every_case and every_rival and not any(result.disturbed for result in members):
-        met = mean >= (group.target_mean or 0) and min(ratios.values()) >= group.target_minimum
-    return {
-        **asdict(group),
-        "cases": len(ratios),
-        "mean": mean,
-        "minimum": min(ratios.values(), default=None),
-        "slowest_case": slowest,
-        "met": met,
-    }
+    return group.judge(ratios, every_case and every_rival and not any(result.disturbed for result in members))

@@ -28,6 +28,7 @@ class Formulation:
     call: Callable[[], Any]  # returns one result or a sequence of them
     to_numpy: Callable[[Any], np.ndarray] = np.asarray
     scope: Callable[[], AbstractContextManager[Any]] = nullcontext
+    warms_up: bool = True  # a whole model gains nothing by it
 
     def results(self) -> list[np.ndarray]:
         with self.scope():
@@ -89,7 +90,7 @@ def _turn(formulation: Formulation) -> Turn:
     gc.disable()
     try:
         with formulation.scope():
-            _repeat(formulation.call, WARM_UP_SECONDS)
+            _repeat(formulation.call, WARM_UP_SECONDS * formulation.warms_up)
             before = _seconds_queued()
             times = _repeat(formulation.call, TURN_SECONDS)
             queued = _seconds_queued() - before

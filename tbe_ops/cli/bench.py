@@ -6,24 +6,27 @@ import click
 
 from tbe_ops.bench.cases import SUITES, select
 from tbe_ops.bench.frameworks import suite as frameworks
+from tbe_ops.bench.frameworks import training
 from tbe_ops.bench.peers import PEERS
 from tbe_ops.cli.output import FAILED, json_option, print_json, print_table, progress
 from tbe_ops.core.errors import ArgumentError
 
 _VERDICTS = {True: "met", False: "missed", None: "not judged"}
+_IN_FRAMEWORKS = {module.SUITE: module for module in (frameworks, training)}
 
 
 @click.command()
 @click.argument("operators", metavar="[OPERATOR]...", nargs=-1)
 @click.option(
     "--suite",
-    type=click.Choice([*SUITES, frameworks.SUITE]),
+    type=click.Choice([*SUITES, *_IN_FRAMEWORKS]),
     default="core",
     show_default=True,
     help="general: bf16, other widths, residual forms, transposed weights, NC1HWC0 and FRACTAL_NZ. "
     "gated: the gated activation and its product. "
     "packed: products with a packed weight. "
-    "frameworks: inside PyTorch, TensorFlow and MindSpore, and whole models (the OPERATOR patch).",
+    "frameworks: inside PyTorch, TensorFlow and MindSpore, and whole models (the OPERATOR patch). "
+    "training: forward and backward in PyTorch, whole models, and the memory that they keep.",
 )
 @click.option(
     "--case",
@@ -58,12 +61,13 @@ def bench(
     first. A peer is timed in its fastest formulation, with its weights widened or repacked beforehand.
     A wrong result of ours gives exit status 1; a missed target does not.
     """
-    in_frameworks = suite == frameworks.SUITE
+    in_frameworks = _IN_FRAMEWORKS.get(suite)
     if in_frameworks and peers != tuple(PEERS):
-        raise ArgumentError(
-            "--peer does not go with --suite frameworks; pick a framework with --case, as in --case torch"
-        )
-    cases: list[Any] = frameworks.select(operators, patterns) if in_frameworks else select(suite, operators, patterns)
+        advice = "; pick a framework with --case, as in --case torch" * (suite == frameworks.SUITE)
+        raise ArgumentError(f"--peer does not go with --suite {suite}{advice}")
+    cases: list[Any] = (
+        in_frameworks.select(operators, patterns) if in_frameworks else select(suite, operators, patterns)
+    )
     if list_only:
         names = [case.name for case in cases]
         if as_json:
@@ -76,11 +80,15 @@ def bench(
 
     with progress(len(cases)) as start:
         if in_frameworks:
-            report = frameworks.run(cases, rounds, start)
+            report = in_frameworks.run(cases, rounds, start)
         else:
             report = run(suite, cases, [name for name in PEERS if name in peers], rounds, start)
     if as_json:
         print_json(report)
+    elif suite == training.SUITE:
+        _print_training(report["cases"])
+        _print_groups(report)
+        _print_notes(report)
     elif in_frameworks:
         _print_frameworks(report["cases"])
         _print_notes(report)
@@ -132,6 +140,30 @@ def _print_frameworks(cases: list[dict[str, Any]]) -> None:
         click.echo()
 
 
+def _print_training(cases: list[dict[str, Any]]) -> None:
+    contenders = [training.OURS, training.EAGER, training.COMPILED]
+    if timed := [case for case in cases if "bytes" not in case]:
+        figures = [*contenders, "Ratio", "95% interval"]
+        rows = (
+            [
+                *_name_and_times(case, contenders),
+                _ratio(case["ratio"]),
+                " to ".join(map(_ratio, case["interval"] or [])),
+            ]
+            for case in timed
+        )
+        print_table(["Case", *figures], rows, title="Microseconds per call, pass or training step", numeric=figures)
+        click.echo()
+    if weighed := [case for case in cases if "bytes" in case]:
+        figures = [*contenders[:2], "Ratio"]
+        rows = (
+            [case["name"], *(f"{case['bytes'][name] / 2**20:,.1f}" for name in contenders[:2]), _ratio(case["ratio"])]
+            for case in weighed
+        )
+        print_table(["Model", *figures], rows, title="MiB kept for the backward pass", numeric=figures)
+        click.echo()
+
+
 def _name_and_times(case: dict[str, Any], contenders: list[str]) -> list[str]:
     timings = case["timings"]
     times = [_time(timings[name]["median_us"]) if name in timings else "-" for name in contenders]
@@ -154,17 +186,17 @@ def _print_groups(report: dict[str, Any]) -> None:
         click.echo("A group is judged only if all its cases ran, undisturbed, against every peer.")
     if any(group["against_peak"] for group in groups):
         click.echo("In a group that is held against the peak, the ratio is the share of the peak FMA rate.")
-    click.echo(
-        "Limit: a copy that moves as many bytes, "
-        f"or the product at the peak fp32 FMA rate of {report['peak_fma_gflops']:.0f} GFLOPS."
-    )
+    if peak := report.get("peak_fma_gflops"):
+        click.echo(
+            f"Limit: a copy that moves as many bytes, or the product at the peak fp32 FMA rate of {peak:.0f} GFLOPS."
+        )
 
 
 def _print_notes(report: dict[str, Any]) -> None:
     cpu = report["cpu"]
     versions = "".join(f", {name} {version}" for name, version in report["peers"].items())
     click.echo(f"Measured on {cpu['name']} ({cpu['features']}): tbe-ops {report['version']}{versions}.")
-    click.echo(f"Threads: {cpu['threads']}. Rounds: {report['rounds']}. Ratio: the fastest rival's median over ours.")
+    click.echo(f"Threads: {cpu['threads']}. Rounds: {report['rounds']}. Ratio: the fastest rival's time over ours.")
     if any(case["disturbed"] for case in report["cases"]):
         click.echo("* Threads had to wait for a core, so these times mislead. Run again on an idle machine.")
     for name, command in report["missing_peers"].items():

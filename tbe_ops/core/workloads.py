@@ -1,8 +1,9 @@
 """What an operator's `benchmark.py` describes its timed calls with."""
 
+import statistics
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
 import ml_dtypes
@@ -13,6 +14,7 @@ from tbe_ops.core.arrays import aligned
 NamedArrays = dict[str, np.ndarray]
 
 DTYPES = {"fp16": np.dtype(np.float16), "bf16": np.dtype(ml_dtypes.bfloat16), "fp32": np.dtype(np.float32)}
+TRAINING_SHAPES = ((512, 768), (2048, 4096))
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,21 @@ class SpeedTarget:
     target_mean: float | None
     target_minimum: float
     against_peak: bool = False  # the rival is the product at the peak FMA rate
+
+    def judge(self, ratios: Mapping[str, float], is_complete: bool) -> dict[str, Any]:
+        """From the cases' ratios, by name. `met` is None unless they are complete."""
+        mean = statistics.geometric_mean(ratios.values()) if ratios else None
+        met = None
+        if mean is not None and is_complete:
+            met = mean >= (self.target_mean or 0) and min(ratios.values()) >= self.target_minimum
+        return {
+            **asdict(self),
+            "cases": len(ratios),
+            "mean": mean,
+            "minimum": min(ratios.values(), default=None),
+            "slowest_case": min(ratios, key=ratios.__getitem__, default=None),
+            "met": met,
+        }
 
 
 FORMATS = SpeedTarget("formats against ND", None, 1 / 1.5)

@@ -6,12 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 import tbe_ops as ops
+import tbe_ops.torch
 from tbe_ops.bench import pytorch, timing
 from tbe_ops.bench.cases import FRAMEWORK_CASES, SUITES, select
 from tbe_ops.bench.frameworks import suite as frameworks
 from tbe_ops.bench.frameworks import torch as in_torch
+from tbe_ops.bench.frameworks import training
 from tbe_ops.bench.measure import COPY, OURS, OURS_IN_ND, Result, measure
 from tbe_ops.bench.peers import PEERS
 from tbe_ops.bench.report import summarise
@@ -30,6 +33,7 @@ SMALL = {
     "gated_activation": (3, 64),
     "gated_matmul": (3, 64, 32),
 }
+TINY = {"model_type": "distilbert", "dim": 64, "hidden_dim": 64, "n_heads": 2, "n_layers": 1, "vocab_size": 50}
 ONE_CASE = ["bench", "rms_norm", "--case", "1x4096-fp32", "--rounds", "1"]
 
 
@@ -208,8 +212,7 @@ def test_an_operator_is_timed_directly_in_the_graph_and_as_stock_layers(operator
 
 @pytest.mark.parametrize("task", [frameworks.INFERENCE, frameworks.TRAINING])
 def test_a_model_is_timed_before_and_after_patch(task, monkeypatch, capsys, short_turns):
-    config = {"model_type": "distilbert", "dim": 64, "hidden_dim": 64, "n_heads": 2, "n_layers": 1, "vocab_size": 50}
-    monkeypatch.setattr(frameworks, "CASES", [frameworks.ModelCase("tiny", config, task, 8)])
+    monkeypatch.setattr(frameworks, "CASES", [frameworks.ModelCase("tiny", TINY, task, 8)])
     before = ops.stats()["operators"].get("gelu_matmul", {"calls": 0})["calls"]
     assert main(["bench", "patch", "--suite", "frameworks", "--rounds", "1"]) == 0
     assert ops.stats()["operators"]["gelu_matmul"]["calls"] > before
@@ -238,3 +241,45 @@ def test_a_missing_framework_is_named_and_a_peer_refused(monkeypatch, capsys):
     assert main(FRAMEWORK_CASE) == 0
     assert "torch is not installed: pip install torch" in capsys.readouterr().out
     assert main([*FRAMEWORK_CASE, "--peer", "torch"]) == 2
+
+
+@pytest.fixture
+def small_training_suite(monkeypatch, short_turns):
+    model = frameworks.ModelCase("tiny", TINY, frameworks.TRAINING, 8)
+    cases = [
+        training.OperatorCase(workload("add_layer_norm", (3, 64), "fp32"), training.BOTH_PASSES),
+        training.OperatorCase(workload("gated_activation", (3, 64), "fp32"), training.BOTH_PASSES),
+        training.OperatorCase(workload("layer_norm", (3, 64), "fp32"), training.SMALL_CALLS),
+        training.ModelCase(model, training.MODELS),
+        training.ModelCase(model, training.MEMORY),
+    ]
+    monkeypatch.setattr(training, "CASES", cases)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)  # Inductor takes seconds a case
+
+
+def test_the_training_suite_judges_each_group(small_training_suite, monkeypatch, capsys):
+    times = {OURS: 100, "patched": 100, "eager": 300, "compiled": 200, "torch": 90, "stock": 120}
+    monkeypatch.setattr(timing, "_turn", lambda formulation: Turn(times[formulation.name], False))
+    assert main(["bench", "--suite", "training", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert [(group["minimum"], group["met"]) for group in report["groups"][:3]] == [
+        (2, True),
+        (0.9, False),
+        (1.2, True),
+    ]
+    kept = report["cases"][-1]["bytes"]
+    assert report["groups"][3]["minimum"] == kept["torch"] / kept[OURS] > 1
+    assert main(["bench", "--suite", "training"]) == 0
+    assert "MiB kept" in capsys.readouterr().out
+
+
+def test_a_wrong_gradient_fails_the_training_suite(small_training_suite, monkeypatch, capsys):
+    right = tbe_ops.torch.gated_activation
+    monkeypatch.setattr(tbe_ops.torch, "gated_activation", lambda gate, up, **_: right(gate, 2 * up - up.detach()))
+    assert main(["bench", "gated_activation", "--suite", "training", "--rounds", "1"]) == 1
+    assert "Not timed: gated_activation-3x64-fp32-backward, tbe-ops, error" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("count", "ranks"), [(5, None), (6, (1, 6)), (9, (2, 8)), (21, (6, 16))])
+def test_the_interval_of_a_median_is_that_of_the_sign_test(count, ranks):
+    assert training.median_interval(range(count, 0, -1)) == ranks

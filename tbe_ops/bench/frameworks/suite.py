@@ -103,21 +103,28 @@ def select(operators: Sequence[str] = (), patterns: Sequence[str] = ()) -> list[
 
 
 def run(cases: Sequence[AnyCase], rounds: int, on_start: Callable[[str], None]) -> dict[str, Any]:
+    report = document(SUITE, cases, partial(measure, rounds=rounds), rounds, on_start)
+    return report | {"correct": not any(result["faults"] for result in report["cases"])}
+
+
+def document(
+    suite: str, cases: Sequence[Any], measure: Callable[[Any], Any], rounds: int, on_start: Callable[[str], None]
+) -> dict[str, Any]:
+    """With the results of those cases whose packages are installed."""
     packages = dict.fromkeys(package for case in cases for package in case.packages)
     missing = [package for package in packages if find_spec(package) is None]
     results = []
     for case in cases:
         on_start(case.name)
         if not set(case.packages) & set(missing):
-            results.append(measure(case, rounds))
+            results.append(measure(case))
     return {
-        "suite": SUITE,
+        "suite": suite,
         "version": ops.__version__,
         "cpu": host.describe(),
         "rounds": rounds,
         "peers": {package: str(import_module(package).__version__) for package in packages if package not in missing},
         "missing_peers": {package: f"pip install {package}" for package in missing},
-        "correct": not any(result["faults"] for result in results),
         "cases": results,
     }
 

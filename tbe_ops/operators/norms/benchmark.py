@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tbe_ops.core.workloads import NamedArrays, SpeedTarget, Workload
+from tbe_ops.core.workloads import TRAINING_SHAPES, NamedArrays, SpeedTarget, Workload
 
 EPSILON = 1e-5
 ROW_WISE = SpeedTarget("norms and RoPE", 2.3, 1.0)
@@ -38,16 +38,18 @@ class NormWorkload(Workload):
         return arrays
 
 
-_NORMS = ("layer_norm", "rms_norm")
+_NORMS, _ADD_NORMS = ("layer_norm", "rms_norm"), ("add_layer_norm", "add_rms_norm")
 _SHAPES = ((1, 4096), (128, 768), (2048, 4096))
 SUITES = {
     "core": NormWorkload.grid(_NORMS, _SHAPES),
     "general": [
         *NormWorkload.grid(_NORMS, _SHAPES, ["bf16"]),
         *NormWorkload.grid(_NORMS, [(128, 1000), (2048, 5120)]),
-        *NormWorkload.grid(["add_layer_norm", "add_rms_norm"], _SHAPES),
+        *NormWorkload.grid(_ADD_NORMS, _SHAPES),
         *NormWorkload.grid(_NORMS, [(8, 56, 56, 256)], format="NC1HWC0"),  # N, H, W, C
         *NormWorkload.grid(_NORMS, _SHAPES[1:], format="FRACTAL_NZ"),
     ],
     "frameworks": NormWorkload.grid(_NORMS, _SHAPES[1:], ["fp32"]),
+    "training": NormWorkload.grid([*_NORMS, *_ADD_NORMS], TRAINING_SHAPES, ["fp32", "bf16"]),
+    "small calls": NormWorkload.grid(["layer_norm"], _SHAPES[1:2], ["fp32"]),
 }

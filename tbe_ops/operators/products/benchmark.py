@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from tbe_ops.core.workloads import NamedArrays, SpeedTarget, Workload
+from tbe_ops.core.workloads import TRAINING_SHAPES, NamedArrays, SpeedTarget, Workload
 
 PRODUCTS = SpeedTarget("GELU+MatMul", 1.25, 1.0)
 GATED_ACTIVATIONS = SpeedTarget("gated activation", 1.5, 1.0)
@@ -91,4 +91,5 @@ SUITES = {
     ],
     "packed": ProductWorkload.grid(_NAMES, sorted([*_SHAPES, (32, 4096, 4096)]), packed=True),
     "frameworks": ProductWorkload.grid(_NAMES, _SHAPES[1:2], ["fp32"]),
+    "training": GatedWorkload.grid(["gated_activation"], TRAINING_SHAPES, ["fp32", "bf16"]),
 }
