@@ -38,7 +38,7 @@ def test_distilbert_fills_a_padded_batch_as_before():
 @pytest.mark.parametrize(
     ("name", "calls_per_pass"),
     [
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", {"rms_norm": 61, "rope": 60}),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", {"rms_norm": 61, "rope": 60, "gated_matmul": 30}),
         ("distilbert/distilgpt2", {"layer_norm": 13, "gelu_matmul": 6}),
     ],
 )

@@ -8,9 +8,9 @@ if find_spec("torch") is None:
 
 from tbe_ops.torch.functions import FUNCTIONS as _FUNCTIONS
 from tbe_ops.torch.layers import AddLayerNorm, AddRMSNorm, GeluLinear, LayerNorm, RMSNorm, RotaryEmbedding
-from tbe_ops.torch.patching import patch
+from tbe_ops.torch.patching import patch, unpatch
 
-__all__ = ["AddLayerNorm", "AddRMSNorm", "GeluLinear", "LayerNorm", "RMSNorm", "RotaryEmbedding", "patch"]
+__all__ = ["AddLayerNorm", "AddRMSNorm", "GeluLinear", "LayerNorm", "RMSNorm", "RotaryEmbedding", "patch", "unpatch"]
 __all__ += _FUNCTIONS
 
 globals().update(_FUNCTIONS)

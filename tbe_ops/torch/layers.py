@@ -1,43 +1,79 @@
-"""Modules with the constructor arguments and the weight names of PyTorch's own."""
+"""Modules with the constructor arguments and the weight names of PyTorch's own.
 
+Like those, they take any tensor: what the operator does not serve is computed by PyTorch.
+"""
+
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.ao.quantization.quantization_mappings import DEFAULT_STATIC_QUANT_MODULE_MAPPINGS as _QUANTISED
+from torch.nn import functional
 
 from tbe_ops.core.errors import ArgumentError
 from tbe_ops.operators.rope.tables import rope_tables
 from tbe_ops.torch import functions
+from tbe_ops.torch.serving import is_under_autocast, serves
 
-_DEFAULT_RMS_EPSILON = torch.finfo(torch.float32).eps  # nn.RMSNorm's, which also computes in float32
+DEFAULT_RMS_EPSILON = torch.finfo(torch.float32).eps  # nn.RMSNorm's, which also computes in float32
+
+
+def _marking(stock: Any) -> Callable[..., None]:
+    """A constructor by which `unpatch` tells a layer that was built as ours from one that `patch` changed."""
+
+    @functools.wraps(stock.__init__)
+    def construct(self: Any, *arguments: Any, **options: Any) -> None:
+        stock.__init__(self, *arguments, **options)
+        self.built_fused = True
+
+    return construct
 
 
 class LayerNorm(nn.LayerNorm):
     """`nn.LayerNorm` as one FusedLayerNorm."""
 
+    __init__ = _marking(nn.LayerNorm)
+
     def forward(self, input: Tensor) -> Tensor:
-        return functions.layer_norm(input, self.weight, self.bias, **norm_options(self, input))
+        weight, bias = self.weight, self.bias
+        if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips the block only under this very test)
+            if serves("layer_norm", input, weight, bias) and not autocast_widens(input):
+                return functions.layer_norm(input, weight, bias, axis=_axes(self, input, weight), epsilon=self.eps)
+        return functional.layer_norm(input, self.normalized_shape, weight, bias, self.eps)
 
 
 class RMSNorm(nn.RMSNorm):
     """`nn.RMSNorm` as one FusedRmsNorm."""
 
+    __init__ = _marking(nn.RMSNorm)
+
     def forward(self, x: Tensor) -> Tensor:
-        return functions.rms_norm(x, self.weight, **norm_options(self, x))
+        weight = self.weight
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if serves("rms_norm", x, weight) and not autocast_widens(x):
+                return functions.rms_norm(x, weight, axis=_axes(self, x, weight), epsilon=_epsilon(self))
+        return functional.rms_norm(x, self.normalized_shape, weight, self.eps)
 
 
 class AddLayerNorm(nn.LayerNorm):
     """Returns `nn.LayerNorm` of x + residual, and that sum."""
 
     def forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        return functions.add_layer_norm(x, residual, self.weight, self.bias, **norm_options(self, x))
+        return add_norm(self, x, residual) or (super().forward(total := x + residual), total)
 
 
 class AddRMSNorm(nn.RMSNorm):
     """Returns `nn.RMSNorm` of x + residual, and that sum."""
 
     def forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        return functions.add_rms_norm(x, residual, self.weight, **norm_options(self, x))
+        return add_norm(self, x, residual) or (super().forward(total := x + residual), total)
+
+
+NORMS = (LayerNorm, RMSNorm, AddLayerNorm, AddRMSNorm)
+PLAIN_NORMS = (LayerNorm, RMSNorm, nn.LayerNorm, nn.RMSNorm)
+_QUANTISED[LayerNorm] = _QUANTISED[nn.LayerNorm]  # static quantisation goes by the exact class
 
 
 class GeluLinear(nn.Linear):
@@ -57,7 +93,14 @@ class GeluLinear(nn.Linear):
         self.approximate = approximate
 
     def forward(self, input: Tensor) -> Tensor:
-        return functions.gelu_matmul(input, self.weight, self.bias, approximate=self.approximate, transpose_w=True)
+        w, bias = self.weight, self.bias
+        if narrow := isinstance(input, Tensor) and input.dtype is not torch.float64 and autocast_dtype(input):
+            input, w, bias = input.to(narrow), w.to(narrow), None if bias is None else bias.float()
+        if serves("gelu_matmul", input, w, bias):
+            return functions.gelu_matmul(input, w, bias, approximate=self.approximate, transpose_w=True)
+        if self.approximate == "sigmoid":
+            return super().forward(input * torch.sigmoid(1.702 * input))
+        return super().forward(functional.gelu(input, approximate=self.approximate))
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, approximate={self.approximate!r}"
@@ -66,7 +109,7 @@ class GeluLinear(nn.Linear):
 class RotaryEmbedding(nn.Module):
     """Rotates the first `rotary_dim` elements of each head, for positions below `max_length`.
 
-    Its tables are buffers that stay out of the `state_dict`.
+    Its tables are buffers that stay out of the `state_dict`. They follow the module to a device, but stay float32.
     """
 
     def __init__(
@@ -80,10 +123,29 @@ class RotaryEmbedding(nn.Module):
     ) -> None:
         super().__init__()
         self.rotary_dim, self.max_length, self.base, self.mode, self.layout = rotary_dim, max_length, base, mode, layout
-        for name, table in zip(("cos", "sin"), rope_tables(max_length, rotary_dim, base=base), strict=True):
-            self.register_buffer(name, torch.tensor(table), persistent=False)
+        self._make_tables(None)
+
+    def _make_tables(self, device: torch.device | None) -> None:
+        tables = rope_tables(self.max_length, self.rotary_dim, base=self.base)
+        with torch.inference_mode(False):
+            for name, table in zip(("cos", "sin"), tables, strict=True):
+                self.register_buffer(name, torch.tensor(table, device=device), persistent=False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "RotaryEmbedding":
+        """A cast would round the tables, and `to_empty` would leave them unset."""
+        before = self.cos
+        super()._apply(fn, recurse)
+        if self.cos is not before:
+            self._make_tables(self.cos.device)
+        return self
+
+    def reset_parameters(self) -> None:
+        """FSDP calls this on a module that was built on the meta device."""
+        self._make_tables(self.cos.device)
 
     def forward(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
+        if self.cos.is_meta and not x.is_meta:  # the weights were assigned from a file, which has no tables
+            self._make_tables(x.device)
         return functions.rope(
             x, self.cos, self.sin, mode=self.mode, layout=self.layout, positions=positions, rotary_dim=self.rotary_dim
         )
@@ -92,9 +154,39 @@ class RotaryEmbedding(nn.Module):
         return f"{self.rotary_dim}, {self.max_length}, base={self.base}, mode={self.mode!r}, layout={self.layout!r}"
 
 
-def norm_options(norm: nn.LayerNorm | nn.RMSNorm, x: Tensor) -> dict[str, Any]:
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """What autocast narrows the factors of a product to on x's device, if it is on."""
+    return torch.get_autocast_dtype(x.device.type) if is_under_autocast(x) else None
+
+
+def autocast_widens(x: Tensor) -> bool:
+    """Off the CPU, autocast may have a norm return float32."""
+    return not x.is_cpu and x.dtype is not torch.float32 and is_under_autocast(x)
+
+
+def add_norm(norm: Any, x: Any, residual: Any) -> tuple[Tensor, Tensor] | None:
+    """None if the operator does not serve these tensors."""
+    if not (isinstance(x, Tensor) and isinstance(residual, Tensor)):
+        return None
+    if x.dtype is not residual.dtype:  # as under autocast, where a 16-bit branch meets a float32 residual
+        dtype = torch.result_type(x, residual)
+        x, residual = x.to(dtype), residual.to(dtype)
+    is_centred = isinstance(norm, nn.LayerNorm)
+    weights = (norm.weight, norm.bias) if is_centred else (norm.weight,)
+    if not serves("add_layer_norm" if is_centred else "add_rms_norm", x, residual, *weights):
+        return None
+    if x.shape != residual.shape or autocast_widens(x):
+        return None
+    operator = functions.add_layer_norm if is_centred else functions.add_rms_norm
+    return operator(x, residual, *weights, axis=_axes(norm, x, weights[0]), epsilon=_epsilon(norm))
+
+
+def _axes(norm: nn.LayerNorm | nn.RMSNorm, x: Tensor, weight: Tensor | None) -> int | list[int]:
     shape = norm.normalized_shape
-    if norm.weight is None and x.shape[-len(shape) :] != shape:  # otherwise the operator holds x against gamma
+    if weight is None and x.shape[-len(shape) :] != shape:  # otherwise the operator holds x against gamma
         raise ArgumentError(f"{type(norm).__name__}: x has shape {tuple(x.shape)}; it must end in {shape}")
-    epsilon = _DEFAULT_RMS_EPSILON if norm.eps is None else norm.eps
-    return {"axis": list(range(-len(shape), 0)), "epsilon": epsilon}
+    return -1 if len(shape) == 1 else list(range(-len(shape), 0))
+
+
+def _epsilon(norm: nn.LayerNorm | nn.RMSNorm) -> float:
+    return DEFAULT_RMS_EPSILON if norm.eps is None else norm.eps

@@ -9,7 +9,6 @@ from torch.utils.dlpack import to_dlpack
 
 from tbe_ops.core.arrays import bfloat16
 from tbe_ops.core.declarations import Declaration
-from tbe_ops.core.errors import ArgumentError
 
 Inputs = tuple[torch.Tensor | None, ...]  # all that are declared
 Values = tuple[Any, ...]  # of all the attributes, in their declared order, with tuples for lists
@@ -56,10 +55,3 @@ def to_tensor(array: np.ndarray) -> torch.Tensor:
 
 def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def device_error(caller: str, name: str, tensor: torch.Tensor) -> ArgumentError:
-    return ArgumentError(
-        f"{caller}: {name} is on {tensor.device}; in PyTorch the operators run on the CPU only. "
-        "Move it with .cpu(), or export the model to ONNX to reach an NPU"
-    )

@@ -1,0 +1,308 @@
+"""`patch` on hand-written models: what it knows by its results, what it must leave, and what keeps working."""
+
+import copy
+import sys
+from collections import Counter
+
+import pytest
+import torch
+from patched import assert_close, counted, gradients, shaken, twins
+from torch import nn
+from torch.nn import functional as F
+
+import tbe_ops.torch as fused
+
+X = torch.randn(2, 5, 16, generator=torch.Generator().manual_seed(0))
+ANGLES = torch.arange(9.0)[:, None] / torch.arange(1, 5)
+
+
+class Scale(nn.Module):
+    def __init__(self, formula=None):
+        super().__init__()
+        self.g, self.b, self.tiny = nn.Parameter(torch.zeros(16)), nn.Parameter(torch.zeros(16)), 0.25
+        self.formula = formula or (lambda self, x: (1 + self.g) * rms(x, self.tiny))
+
+    def forward(self, x):
+        return self.formula(self, x)
+
+
+class HandNorm(Scale):
+    pass
+
+
+def rms(x, epsilon):
+    return x / (x.square().mean(-1, keepdim=True) + epsilon).sqrt()
+
+
+def turn(x, c, s):
+    a, b = x[..., 0::2], x[..., 1::2]
+    c, s = c[: x.shape[2]], s[: x.shape[2]]
+    return torch.stack((a * c - b * s, a * s + b * c), -1).flatten(-2)
+
+
+def blend(heads):
+    return heads.transpose(1, 2).flatten(2)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = HandNorm(), nn.LayerNorm(16)
+        self.w1, self.w2, self.w3 = nn.Linear(16, 24), nn.Linear(24, 16), nn.Linear(16, 24)
+        self.tail = nn.Sequential(nn.Linear(16, 24), nn.GELU("tanh"), nn.Dropout(0.5), nn.Linear(24, 16))
+
+    def forward(self, x):
+        heads = self.first(x).unflatten(-1, (2, 8)).transpose(1, 2)
+        x = self.second(x + blend(turn(heads, ANGLES.cos(), ANGLES.sin())))
+        return self.tail(self.w2(F.silu(self.w1(x)) * self.w3(x)))
+
+
+def assert_same(stock, model, *inputs):
+    """Returns the calls."""
+    (actual, calls), (expected, _) = counted(model, *inputs), counted(stock, *inputs)
+    assert_close(actual, expected)
+    assert_close(gradients(model, actual), gradients(stock, expected))
+    return calls
+
+
+def test_a_hand_written_model_is_fused_throughout():
+    stock, model, report = twins(shaken(Block()).eval())
+    assert report.skipped == {}
+    assert report.swapped == {
+        "": "FusedRope",
+        "first": "FusedRmsNorm",
+        "second": "FusedAddLayerNorm",
+        "w2": "FusedGatedMatMul",
+        "tail.3": "FusedGeluMatMul",
+    }
+    assert assert_same(stock, model, X) == Counter(report.swapped.values())
+    assert "FusedGeluMatMul" not in assert_same(stock.train(), model.train(), X)  # now it drops units
+
+
+def test_what_changes_after_patch_takes_effect(monkeypatch):
+    stock, model, _ = twins(shaken(Block()).eval())
+    for each in (stock, model):
+        each.first.tiny, each.tail[1].approximate = 3.0, "none"
+    monkeypatch.setattr(sys.modules[__name__], "blend", lambda heads: -heads.transpose(1, 2).flatten(2))
+    assert assert_same(stock, model, X).keys() == {"FusedAddLayerNorm", "FusedGatedMatMul"}
+    monkeypatch.setattr(Block, "forward", lambda self, x: self.w1(x))
+    assert not assert_same(stock, model, X)
+
+
+NORMS = {
+    "offset": (lambda m, x: (1 + m.g) * rms(x, m.tiny), "FusedRmsNorm"),
+    "plain": (lambda m, x: m.b * rms(x, 1e-6), "FusedRmsNorm"),
+    "centred": (lambda m, x: m.b * rms(x - x.mean(-1, keepdim=True), 1e-12) + m.g, "FusedLayerNorm"),
+    "epsilon outside": (lambda m, x: m.g * x / (x.square().mean(-1, keepdim=True).sqrt() + 1e-8), "its result"),
+    "unbiased": (lambda m, x: (x - x.mean(-1, True)) / (x.var(-1, keepdim=True) + 1e-5).sqrt() * m.g, "its result"),
+    "axis 1": (lambda m, x: m.g * x / (x.square().mean(1, keepdim=True) + 1e-6).sqrt(), "its result"),
+    "clamp": (lambda m, x: m.g * rms(x.clamp(-1e9, 1e9), 1e-6), "it uses clamp"),
+    "values": (lambda m, x: m.g * rms(x, 1e-6) if x.sum() < 1e30 else x, "the values"),
+    "length": (lambda m, x: m.g * rms(x, 1e-6) if x.shape[0] < 999 else x, "the size"),
+    "training": (lambda m, x: m.g * rms(x, 1e-6) * (1 if m.training else 2), "its result"),
+    "detached": (lambda m, x: m.g * x / (x.detach().square().mean(-1, True) + 1e-6).sqrt(), "it uses detach"),
+    "state": (lambda m, x: setattr(m, "seen", 1) or m.g * rms(x, 1e-6), "it sets self.seen"),
+    "noise": (lambda m, x: m.g * rms(x, 1e-6) + 1e-9 * torch.randn(1), "it uses randn"),
+}
+
+
+@pytest.mark.parametrize(("formula", "outcome"), NORMS.values(), ids=NORMS)
+def test_a_norm_is_known_by_its_formula_and_not_by_its_weights(formula, outcome):
+    stock, model, report = twins(HandNorm(formula))  # while its weights are zeros
+    assert outcome in (report.swapped | report.skipped)[""]
+    assert assert_same(shaken(stock), shaken(model), X) == Counter(report.swapped.values())
+
+
+class Parts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.down, self.act = nn.Linear(16, 24), nn.Linear(16, 24), nn.Linear(24, 16), nn.SiLU()
+
+
+class Clamped(Parts):
+    def forward(self, x):
+        hidden = self.up(x) * F.gelu(self.gate(x).clamp(max=50), approximate="tanh")
+        if x.shape[0] > 1:
+            hidden = hidden.clamp(-99, 99)
+        return self.down(hidden)
+
+
+class ReadTwice(Parts):
+    def forward(self, x):
+        gate = self.act(self.gate(x))
+        y = self.down(gate * self.up(x))
+        return y + gate.mean()
+
+
+class ReadInTheNextRound(Parts):
+    def forward(self, x):
+        gate = 0
+        for _ in range(2):
+            x = x + torch.as_tensor(gate).sum() / 1e4
+            gate = self.act(self.gate(x))
+            y = self.down(gate * self.up(x))
+        return y
+
+
+class ChangedInBetween(Parts):
+    def forward(self, x):
+        raw = self.gate(x)
+        gate = F.silu(raw.data)
+        up = raw.mul_(0.5)
+        return self.down(gate * up).detach() + self.down.bias
+
+
+class Broadcast(Parts):
+    def forward(self, x):
+        return self.down(self.act(self.gate(x)) * self.up(x)[:, :1])
+
+
+@pytest.mark.parametrize(
+    ("kind", "calls"),
+    [(Clamped, {"FusedGatedActivation": 1}), (ReadTwice, {}), (ReadInTheNextRound, {}), (ChangedInBetween, {})],
+)
+def test_a_block_keeps_its_clamps_branches_and_other_readers(kind, calls):
+    stock, model, report = twins(kind())
+    assert assert_same(stock, model, X) == calls == Counter(report.swapped.values())
+    assert bool(report.skipped) != bool(calls)
+    torch.testing.assert_close(model(300 * X), stock(300 * X), rtol=1e-3, atol=0.1)
+
+
+def test_a_gate_that_broadcasts_takes_the_stock_path():
+    assert not assert_same(*twins(Broadcast())[:2], X)
+
+
+def test_a_block_without_source_is_fused_if_it_has_no_branch():
+    scope = {"Parts": Parts, "F": F}
+    exec(
+        "class Straight(Parts):\n"
+        " def forward(self, x):\n"
+        "  a, b = self.gate(x).repeat(1, 1, 2).chunk(2, dim=-1)\n"
+        "  return x - 2 * self.down(F.silu(a) * -b[..., :])\n"
+        "class Branching(Parts):\n"
+        " def forward(self, x):\n"
+        "  return self.down(F.silu(self.gate(x)) * self.up(x)) if self.training else x\n",
+        scope,
+    )
+    assert assert_same(*twins(scope["Straight"]())[:2], X) == {"FusedGatedMatMul": 1}
+    assert fused.patch(scope["Branching"]()).skipped == {"": "the source of its forward cannot be read"}
+
+
+def apply_rope_to_short_inputs(x, cos, sin):
+    return turn(x, cos, sin) if x.shape[2] < 4096 else x
+
+
+class Rotating(nn.Module):
+    def forward(self, x, cos, sin):
+        a, b = x.chunk(2, -1)
+        return torch.cat((a * cos - b * sin, b * cos + a * sin), -1)
+
+
+class RotatingShortInputs(nn.Module):
+    def forward(self, x):
+        return apply_rope_to_short_inputs(x, ANGLES.cos(), ANGLES.sin())
+
+
+def test_a_rotation_is_fused_for_each_order_of_axes_that_it_is_given():
+    stock, model, report = twins(Rotating())
+    assert report.swapped == {"": "FusedRope"}
+    x = X.view(2, 5, 2, 8).clone().requires_grad_()
+    for heads, angles, calls in [(x, ANGLES[:5, None], 1), (x.transpose(1, 2), ANGLES[:5], 1), (x, ANGLES[0], 0)]:
+        assert assert_same(stock, model, heads, angles.cos(), angles.sin()).total() == calls
+    assert "depends on the size" in fused.patch(RotatingShortInputs()).skipped[""]
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_pytorchs_encoder_runs_what_is_reported_in_inference_too(norm_first):
+    layer = nn.TransformerEncoderLayer(16, 2, 24, 0.0, "gelu", batch_first=True, norm_first=norm_first)
+    stock, model, report = twins(shaken(nn.TransformerEncoder(layer, 1, enable_nested_tensor=not norm_first)).eval())
+    padding = torch.arange(5) >= torch.tensor([[5], [3]])
+    with torch.no_grad():
+        actual, calls = counted(model, X)
+        assert calls == Counter(report.swapped.values()) == {"FusedLayerNorm": 2, "FusedGeluMatMul": 1}
+        assert_close(actual, stock(X))
+        assert_close(model(X, src_key_padding_mask=padding), stock(X, src_key_padding_mask=padding))
+
+
+class Scriptable(Parts):
+    def forward(self, x):
+        return self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+class ScriptableNorm(nn.Module):
+    def forward(self, x):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
+
+
+def under_autocast(model):
+    with torch.autocast("cpu"):
+        return model[1].bfloat16()(X), model[0](X.bfloat16())
+
+
+def quantised(model):
+    quantisation = torch.ao.quantization
+    model = nn.Sequential(quantisation.QuantStub(), model[0], quantisation.DeQuantStub())
+    model.qconfig = quantisation.default_qconfig
+    (model := quantisation.prepare(model))(X)
+    return quantisation.convert(model)(X)
+
+
+USES = {
+    "float64": lambda model: model.double()(X.double()),
+    "script": lambda model: torch.jit.script(model)(X),
+    "trace": lambda model: torch.jit.trace(model, X)(X[:1]),
+    "fx": lambda model: torch.fx.symbolic_trace(model)(X),
+    "autocast": under_autocast,
+    "jagged": lambda model: (model[:1] + model[3:])(
+        torch.nested.nested_tensor([X[0], X[1, :2]], layout=torch.jagged)
+    ).values(),
+    "meta": lambda model: torch.tensor(model.to("meta")(X.to("meta")).shape),
+    "empty": lambda model: model(X[:0]),
+    "keyword": lambda model: model[2](x=X),
+    "static quantisation": quantised,
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+def test_what_worked_before_patch_works_after_it(use):
+    parts = nn.LayerNorm(16), nn.RMSNorm(16), ScriptableNorm(), Scriptable(), nn.GELU(), nn.Linear(16, 16)
+    stock, model, report = twins(shaken(nn.Sequential(*parts)).eval())
+    assert len(report.swapped) == 5
+    torch.testing.assert_close(use(model), use(stock))
+
+
+def test_unpatch_keeps_what_patch_did_not_do():
+    model = nn.Sequential(nn.LayerNorm(16), fused.LayerNorm(16), HandNorm(), nn.LayerNorm(16))
+    model[3].forward = torch.neg
+    assert fused.patch(model).skipped == {"3": "its forward has been replaced"}
+    nn.utils.parametrize.register_parametrization(model[2], "g", nn.Softplus())
+    expected = model(X)
+    fused.unpatch(model)
+    actual, calls = counted(model, X)
+    assert [type(layer) for layer in model[:2]] == [nn.LayerNorm, fused.LayerNorm]
+    assert calls == {"FusedLayerNorm": 1}
+    assert_close(actual, expected)
+
+
+def test_stock_weights_load_into_our_layers_and_back():
+    stock = shaken(nn.Sequential(nn.LayerNorm(16), nn.RMSNorm(16), nn.GELU(), nn.Linear(16, 4)))
+    ours = nn.Sequential(fused.LayerNorm(16), fused.RMSNorm(16), nn.Identity(), fused.GeluLinear(16, 4))
+    ours.load_state_dict(stock.state_dict())
+    stock.load_state_dict(ours.state_dict())
+    assert_close(ours(X), stock(X))
+    torch.testing.assert_close(ours.double()(X.double()), stock.double()(X.double()))
+
+
+def test_the_rotary_tables_survive_the_meta_device_and_casts():
+    layer, x = fused.RotaryEmbedding(8, 4096), X.view(2, 5, 2, 8)
+    positions = torch.arange(4091, 4096)
+    with torch.device("meta"):
+        empty, assigned = fused.RotaryEmbedding(8, 4096), fused.RotaryEmbedding(8, 4096)
+    for other in (
+        empty.to_empty(device="cpu"),
+        assigned,
+        copy.deepcopy(layer).bfloat16(),
+        copy.deepcopy(layer).double(),
+    ):
+        assert other(x, positions).equal(layer(x, positions))
