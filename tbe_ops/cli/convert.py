@@ -7,64 +7,57 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import click
 
-from tbe_ops.cli.output import OutputFile, json_option, print_json
+from tbe_ops.cli.fuse import print_report
+from tbe_ops.cli.fusion_options import as_arguments, fusion_options
+from tbe_ops.cli.output import FAILED, OutputFile, json_option, print_json
 from tbe_ops.core.chips import Chip, find_chip
 from tbe_ops.core.declarations import packaged_declarations
 from tbe_ops.core.errors import ArgumentError
 from tbe_ops.core.files import writable
-from tbe_ops.core.input_shapes import compiled_shapes, complete_shapes, parse_shapes
+from tbe_ops.core.input_shapes import compiled_shapes, complete_shapes
 from tbe_ops.deploy import atc
+from tbe_ops.deploy.install import check_installed
 from tbe_ops.deploy.plain_paths import ATC_PATH_RULE, atc_reads, atc_writes, plain_temporary_folder
-
-if TYPE_CHECKING:
-    from tbe_ops.fusion import Report
+from tbe_ops.deploy.toolkit import find_tool, find_toolkit
+from tbe_ops.fusion import fuse_with
+from tbe_ops.fusion.options import Options
+from tbe_ops.fusion.report import AlreadyFusedError, Report
 
 _SUFFIXES = {"onnx": ".onnx", "tensorflow": ".pb"}
 
 
 @click.command()
-@click.argument("model", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("model", type=click.Path(exists=True, path_type=Path))
 @click.argument("extra", metavar="[-- ATC_OPTION...]", nargs=-1)
 @click.option("-o", "--output", required=True, type=OutputFile(), help="The .om to write.")
 @click.option("--soc", metavar="CHIP", required=True, help="The chip to compile for, such as Ascend310P3.")
-@click.option(
-    "--input-shape",
-    "shapes",
-    metavar="NAME:SIZES",
-    multiple=True,
-    help="Such as ids:1,128. A size may stay open, as -1 or a range 1~8. Repeatable. [default: the model's]",
-)
-@click.option("--dynamic-dims", metavar="CHOICES", help="Values for the sizes that are -1, such as '1,128;8,512'.")
+@fusion_options
 @click.option("--dry-run", is_flag=True, help="Print the commands and write nothing. Needs no CANN.")
 @json_option
 def convert(
-    model: Path,
-    extra: tuple[str, ...],
-    output: Path,
-    soc: str,
-    shapes: tuple[str, ...],
-    dynamic_dims: str | None,
-    dry_run: bool,
-    as_json: bool,
+    model: Path, extra: tuple[str, ...], output: Path, soc: str, dry_run: bool, as_json: bool, **settings: Any
 ) -> None:
     """Fuse an ONNX model or a frozen GraphDef, and compile it with ATC.
 
     Options after -- go to ATC as they are. An existing output is replaced only on success.
     """
-    from tbe_ops.cli.fuse import print_report
-    from tbe_ops.deploy.install import check_installed
-    from tbe_ops.deploy.toolkit import find_tool, find_toolkit
-    from tbe_ops.fusion import fuse
-    from tbe_ops.fusion.fused_nodes import check_fused_nodes
-    from tbe_ops.fusion.report import AlreadyFusedError
-
-    chip, given = find_chip(soc), parse_shapes(shapes)
+    chip, given, dynamic_dims = find_chip(soc), settings.pop("input_shape"), settings["dynamic_dims"]
     atc.check_extra(extra)
+    is_rounded, exempt = atc.matmul_rounding(extra)
+    fusing = Options(
+        soc=chip.name,
+        dtype="float16" if is_rounded else None,
+        keep_dtype=exempt if is_rounded else (),
+        input_shape=atc.with_gears(given, extra),
+        roundings=atc.roundings(extra),
+        **settings,
+    )
     if output.name and output.suffix != ".om":
         output = output.with_name(f"{output.name}.om")
     target = writable(output)
@@ -78,20 +71,26 @@ def convert(
     with tempfile.TemporaryDirectory(prefix=".tbe-ops-", dir=parent) as folder:
         suffix = model.suffix if model.suffix in _SUFFIXES.values() else ""
         atc_input, draft = Path(folder, f"fused{suffix}"), Path(folder, "compiled.om")
-        fused, fuse_options = None, ["--for", "atc", "--soc", chip.name]
+        fused = None
         try:
-            report = fuse(model, atc_input, target="atc", soc=chip.name)
+            report = fuse_with(model, atc_input, fusing)
         except AlreadyFusedError as error:  # by `tbe-ops fuse`, or exported from our layers
             report, fused = error.report, error.fused
+        if report.verification and not report.verification.passed:
+            _print(report, as_json=as_json, dry_run=dry_run)
+            if as_json:
+                print_json({"output": None, **report.to_json()})
+            raise click.exceptions.Exit(FAILED)
         options = [*atc.shape_options(report.inputs, given, dynamic_dims), *atc.precision_options(extra), *extra]
         compiled = compiled_shapes(complete_shapes(report.inputs, given), dynamic_dims)
         is_open = any(-1 in shape for shape in compiled[0].values())
+        fuse_options = ["--for", "atc", *as_arguments(fusing)]
         if fused:
-            nodes = [node for each in compiled for node in fused.nodes(each)]
-            report.warnings += check_fused_nodes(model, nodes, chip, atc.roundings(extra))
-            has_forms = is_open and fused.choose_forms(chip.name)
-            if has_forms or (is_open and fused.loses_sizes()):
-                fuse_options = ["--keep-fused", *["--soc", chip.name] * has_forms]
+            if fusing.verify:
+                report.warnings.append("nothing more was fused, so there was nothing to verify")
+            is_changed = is_open and (fused.choose_forms(chip.name) or fused.loses_sizes())
+            if is_changed or model.is_dir() or model.suffix == ".keras":
+                fuse_options = ["--keep-fused", *as_arguments(replace(fusing, verify=False, inputs=None))]
                 fused.save_with_sizes(atc_input)
             elif atc_reads(model):
                 fuse_options, atc_input = [], model
@@ -99,9 +98,7 @@ def convert(
                 raise ArgumentError(f"{ATC_PATH_RULE}, so it cannot read {model.resolve()}; move or rename it")
         if report.fused and not dry_run:
             report.warnings += check_installed(chip, _needed_types(report))
-        if not as_json:
-            with redirect_stdout(sys.stderr if dry_run else sys.stdout):  # so that the commands can be piped
-                print_report(report)
+        _print(report, as_json=as_json, dry_run=dry_run)
         if dry_run:
             command, lines = _script(model, fuse_options, report.framework, output, chip, options, is_open=is_open)
         else:
@@ -112,13 +109,19 @@ def convert(
 
     if as_json:
         written = None if dry_run else output
-        result = {"output": written, "fused": report.fused, "warnings": report.warnings, "command": command}
+        result = {"output": written, **report.to_json(), "command": command}
         print_json(result | ({"script": lines} if dry_run else {}))
     else:
         click.echo("\n".join(lines))
 
 
-def _needed_types(report: "Report") -> list[str]:
+def _print(report: Report, *, as_json: bool, dry_run: bool) -> None:
+    if not as_json:
+        with redirect_stdout(sys.stderr if dry_run else sys.stdout):  # so that the commands can be piped
+            print_report(report)
+
+
+def _needed_types(report: Report) -> list[str]:
     """A report names operators. In a model with open sizes, a node may be the chip's form of one."""
     is_open = any(shape is None or -1 in shape for shape in report.inputs.values())
     declared = packaged_declarations().values()

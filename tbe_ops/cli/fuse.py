@@ -12,9 +12,8 @@ from tbe_ops.cli.output import FAILED, OutputFile, json_option, print_json, prin
 from tbe_ops.core.chips import find_chip
 from tbe_ops.core.errors import ArgumentError
 from tbe_ops.core.files import writable
-from tbe_ops.fusion.fused_nodes import check_well_formed
 from tbe_ops.fusion.options import DTYPES, Options
-from tbe_ops.fusion.report import AlreadyFusedError
+from tbe_ops.fusion.report import AlreadyFusedError, Estimate
 
 
 @click.command()
@@ -25,11 +24,12 @@ from tbe_ops.fusion.report import AlreadyFusedError
 )
 @click.option("--soc", metavar="CHIP", help="Fuse only what this chip can run, in its fastest form.")
 @click.option("--dtype", type=click.Choice(DTYPES), help="Run a float32 model's fused products in this dtype.")
+@click.option("--keep-dtype", metavar="NODE", multiple=True, help="A node that --dtype is not for. Repeatable.")
 @fusion_options
 @click.option(
     "--keep-fused",
     is_flag=True,
-    help="If it has our nodes already, only state the sizes that ATC would lose, and take the forms of --soc.",
+    help="Also accept a model with nothing left to fuse: state the sizes that ATC would lose, and take --soc's forms.",
 )
 @json_option
 def fuse(model: Path, output: Path, soc: str | None, keep_fused: bool, as_json: bool, **settings: Any) -> None:
@@ -43,7 +43,6 @@ def fuse(model: Path, output: Path, soc: str | None, keep_fused: bool, as_json: 
         if not keep_fused:
             raise
         report = error.report
-        check_well_formed(model, error.fused.nodes({}))
         if soc:
             error.fused.choose_forms(soc)
         error.fused.save_with_sizes(writable(output))
@@ -63,6 +62,7 @@ def print_report(report: graph.Report) -> None:
         click.echo(f"\nFused {', '.join(f'{count} {kind}' for kind, count in report.totals.items())}.")
     else:
         click.echo("Nothing was fused.")
+    _print_estimates(report.modelled)
     places = defaultdict(list)
     for node, operator, reason in report.near_misses:
         places[operator, reason].append(node)
@@ -77,3 +77,21 @@ def print_report(report: graph.Report) -> None:
             f"{'Verified' if verification.passed else 'Verification FAILED'} on the CPU: output {name} differs most, "
             f"by {error:.1e} of its largest value (limit {verification.tolerance:.0e})."
         )
+
+
+def _print_estimates(modelled: dict[str, Estimate]) -> None:
+    def microseconds(time: float | None) -> str:
+        return "–" if time is None else f"{time:,.1f}"
+
+    if any(each.after_us for each in modelled.values()):
+        columns = ["Modelled, not measured", "Before, µs", "After, µs"]
+        rows = ([kind, microseconds(each.before_us), microseconds(each.after_us)] for kind, each in modelled.items())
+        click.echo()
+        print_table(columns, rows, numeric=columns[1:])
+        click.echo()
+    kinds = defaultdict(list)
+    for kind, estimate in modelled.items():
+        for note in estimate.notes:
+            kinds[note].append(kind)
+    for note, named in kinds.items():
+        click.echo(f"{', '.join(named)}: {note}.")

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
-from tbe_ops.core.input_shapes import parse_shapes
-from tbe_ops.fusion.options import operator_names
+from tbe_ops.core.input_shapes import format_shapes, parse_shapes
+from tbe_ops.fusion.options import Options, operator_names
 
 
 def _operators_option(flag: str, help: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -41,3 +41,19 @@ def fusion_options(command: Callable[..., None]) -> Callable[..., None]:
     for option in reversed(_OPTIONS):
         command = option(command)
     return command
+
+
+def as_arguments(options: Options) -> list[str]:
+    """Those with which `tbe-ops fuse` gets these options, but for the target."""
+    values = {
+        "--soc": [options.soc],
+        "--only": options.only,
+        "--skip": options.skip,
+        "--dtype": [options.dtype],
+        "--keep-dtype": options.keep_dtype,
+        "--input-shape": [format_shapes(options.input_shape)],
+        "--dynamic-dims": [options.dynamic_dims],
+        "--inputs": [options.inputs],
+    }
+    words = [word for flag, given in values.items() for value in given if value for word in (flag, str(value))]
+    return [*words, *["--force"] * options.force, *["--verify"] * options.verify]

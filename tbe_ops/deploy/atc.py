@@ -1,6 +1,7 @@
 """Calling ATC, CANN's model compiler."""
 
 import itertools
+import json
 import re
 import shutil
 from collections.abc import Sequence
@@ -25,12 +26,18 @@ _OWN_OPTIONS = {
 
 # Precision modes, as in the graph engine's sub_ops_store.cc. Our op info's precision_reduce=false puts the operators on
 # its black list, which the mixed modes and force_fp32 do not round.
+_MIXED_FLOAT16 = ("allow_mix_precision", "allow_mix_precision_fp16", "mixed_float16")
 _NEVER_ROUNDING = {
     *("must_keep_origin_dtype", "origin", "force_fp32", "cube_fp16in_fp32out"),
-    *("allow_mix_precision", "allow_mix_precision_fp16", "mixed_float16", "allow_mix_precision_bf16", "mixed_bfloat16"),
+    *(*_MIXED_FLOAT16, "allow_mix_precision_bf16", "mixed_bfloat16"),
 }
 _NEVER_TO_FLOAT16 = {*_NEVER_ROUNDING, "allow_fp32_to_bf16"}
 _NEVER_TO_BFLOAT16 = {*_NEVER_ROUNDING, "allow_fp32_to_fp16"}
+# The built-in products are on the mixed modes' white list, and in `fp16.op_type` of CANN's fe.ini. That list gives them
+# float16 inputs under allow_fp32_to_fp16 and even force_fp32, whether or not the chip's Cube has float32.
+_MATMUL_TYPES = ("MatMul", "MatMulV2", "BatchMatMul", "BatchMatMulV2", "GEMM")
+_MATMUL_IN_FLOAT16 = {"force_fp16", "fp16", "allow_fp32_to_fp16", "force_fp32", "cube_fp16in_fp32out", *_MIXED_FLOAT16}
+_TYPE_PREFIX = "OpType::"
 
 
 def check_extra(options: Sequence[str]) -> None:
@@ -49,12 +56,31 @@ def precision_options(extra: Sequence[str]) -> list[str]:
 
 def roundings(extra: Sequence[str]) -> list[tuple[str, str]]:
     """From which dtype to which the precision mode lets ATC round an input of our operators, if they lack its own."""
-    words, mode = [*precision_options(extra), *extra, ""], ""
-    for word, following in itertools.pairwise(words):
-        if _flag_name(word).startswith("precision_mode"):
-            mode = word.partition("=")[2] if "=" in word else following
+    mode = _precision_mode(extra)
     allowed = [] if mode in _NEVER_TO_FLOAT16 else [("float32", "float16"), ("bfloat16", "float16")]
     return allowed + ([] if mode in _NEVER_TO_BFLOAT16 else [("float32", "bfloat16")])
+
+
+def matmul_rounding(extra: Sequence[str]) -> tuple[bool, list[str]]:
+    """Whether ATC is sure to run a float32 MatMul in float16, and the names of the nodes that the options exempt."""
+    mode = _precision_mode(extra)
+    listed = [line.strip() for line in _read(extra, "keep_dtype").splitlines()]
+    for line in _read(extra, "customize_dtypes").splitlines():  # NAME:InputDtype:…, or the same for a type
+        listed.append(re.sub(":(Input|Output)Dtype.*", "", line.strip()))
+    types = {line.removeprefix(_TYPE_PREFIX) for line in listed if line.startswith(_TYPE_PREFIX)}
+    if mode in _MIXED_FLOAT16:
+        types |= _off_the_white_list(extra)
+    names = [line for line in dict.fromkeys(listed) if line and not line.startswith(_TYPE_PREFIX)]
+    return mode in _MATMUL_IN_FLOAT16 and types.isdisjoint(_MATMUL_TYPES), names
+
+
+def with_gears(given: Shapes, extra: Sequence[str]) -> Shapes:
+    """With a range for each -1 that ATC's --dynamic_batch_size or --dynamic_image_size gives values for."""
+    gears = _value(extra, "dynamic_batch_size").replace(",", ";") or _value(extra, "dynamic_image_size")
+    choices = [re.findall("[0-9]+", choice) for choice in gears.split(";") if choice.strip()]
+    ranges = [f"{min(sizes, key=int)}~{max(sizes, key=int)}" for sizes in zip(*choices, strict=False)]
+    values = itertools.cycle(ranges or ["-1"])
+    return {name: [next(values) if size == "-1" else size for size in shape] for name, shape in given.items()}
 
 
 def shape_options(inputs: DeclaredShapes, given: Shapes, dynamic_dims: str | None) -> list[str]:
@@ -119,6 +145,43 @@ def _move(source: Path, target: Path) -> None:
             shutil.move(source, draft)
     except OSError as error:
         raise ArgumentError(f"cannot write {target}: {error.strerror}") from error
+
+
+def _precision_mode(extra: Sequence[str]) -> str:
+    words = [*precision_options(extra), *extra]
+    return _value(words, "precision_mode") or _value(words, "precision_mode_v2") or "force_fp16"
+
+
+def _off_the_white_list(extra: Sequence[str]) -> set[str]:
+    """The types that --modify_mixlist keeps in float32, or leaves to follow the node before them."""
+    try:
+        lists = json.loads(_read(extra, "modify_mixlist") or "{}")
+        changes = ("black-list", "to-add"), ("white-list", "to-remove")
+        return {op_type for name, change in changes for op_type in lists.get(name, {}).get(change, ())}
+    except (ValueError, AttributeError, TypeError) as error:
+        raise ArgumentError(f"{_value(extra, 'modify_mixlist')} is not a JSON file of ATC's lists: {error}") from None
+
+
+def _read(extra: Sequence[str], flag: str) -> str:
+    """The text of the file that the option names, if it is given."""
+    if not (name := _value(extra, flag)):
+        return ""
+    try:
+        if not Path(name).is_file():  # a pipe would be empty when ATC reads it
+            raise ArgumentError(f"--{flag} names {name}, which is not a file")
+        return Path(name).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ArgumentError(f"--{flag}: cannot read {name} as UTF-8 text: {error}") from None
+
+
+def _value(words: Sequence[str], flag: str) -> str:
+    """The last that is given for the flag or an abbreviation of it, or ""."""
+    value = ""
+    for word, following in itertools.pairwise([*words, ""]):
+        name = _flag_name(word)
+        if name and flag.startswith(name) and name != "mode":
+            value = word.partition("=")[2] if "=" in word else following
+    return value
 
 
 def _flag_name(option: str) -> str:

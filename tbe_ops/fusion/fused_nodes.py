@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from tbe_ops.backends.sim.binaries import chip_refusal, describe
 from tbe_ops.core.binding import Layout
-from tbe_ops.core.chips import Chip
+from tbe_ops.core.chips import Chip, find_chip
 from tbe_ops.core.declarations import (
     UNKNOWN,
     Combination,
@@ -17,7 +17,8 @@ from tbe_ops.core.declarations import (
     refusing,
 )
 from tbe_ops.core.errors import ArgumentError
-from tbe_ops.core.input_shapes import InputShapes
+from tbe_ops.core.input_shapes import DeclaredShapes, InputShapes, compiled_shapes, complete_shapes
+from tbe_ops.fusion.options import Options
 from tbe_ops.operators.registry import operator_of
 
 Cast = tuple[str, str]  # from a dtype, to a dtype
@@ -63,12 +64,22 @@ class FusedModel(Protocol):
     def save_with_sizes(self, output: Path) -> None: ...
 
 
-def check_fused_nodes(model: Path, nodes: Sequence[FusedNode], chip: Chip, roundings: Collection[Cast]) -> list[str]:
+def check_fused_model(model: Path, fused: FusedModel, inputs: DeclaredShapes, options: Options) -> list[str]:
+    """Raise ArgumentError if a node is malformed or, for `convert`, cannot be compiled. Returns the warnings."""
+    if options.roundings is None or options.soc is None:
+        _check_well_formed(model, fused.nodes({}))
+        return []
+    compiled = compiled_shapes(complete_shapes(inputs, options.input_shape), options.dynamic_dims)
+    nodes = [node for shapes in compiled for node in fused.nodes(shapes)]
+    return _check_on_chip(model, nodes, find_chip(options.soc), options.roundings)
+
+
+def _check_on_chip(model: Path, nodes: Sequence[FusedNode], chip: Chip, roundings: Collection[Cast]) -> list[str]:
     """Raise ArgumentError if a node is malformed, or if what is known of it shows that the chip cannot run it.
 
     `roundings` are those that ATC's precision mode allows. Returns a warning for each operator that depends on one.
     """
-    check_well_formed(model, nodes)
+    _check_well_formed(model, nodes)
     warnings = []
     for node in _distinct(nodes):
         declaration = operator_of(node.op_type).declaration
@@ -94,7 +105,7 @@ def check_fused_nodes(model: Path, nodes: Sequence[FusedNode], chip: Chip, round
     return list(dict.fromkeys(warnings))
 
 
-def check_well_formed(model: Path, nodes: Sequence[FusedNode]) -> None:
+def _check_well_formed(model: Path, nodes: Sequence[FusedNode]) -> None:
     for node in _distinct(nodes):
         declaration = operator_of(node.op_type).declaration
         try:

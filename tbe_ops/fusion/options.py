@@ -22,9 +22,12 @@ class Options:
     skip: Collection[str] = ()
     force: bool = False
     dtype: str | None = None
+    keep_dtype: Collection[str] = ()  # the names of the model's nodes that `dtype` is not for
     input_shape: Shapes = field(default_factory=dict)
     dynamic_dims: str | None = None
     inputs: Path | None = None
+    # From `convert`: those that ATC's precision mode allows. The nodes of ours that a model came with must then run.
+    roundings: Collection[tuple[str, str]] | None = None
 
     def __post_init__(self) -> None:
         if self.dtype not in (None, *DTYPES):

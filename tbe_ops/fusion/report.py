@@ -21,6 +21,17 @@ class NearMiss(NamedTuple):
 
 
 @dataclass
+class Estimate:
+    """What the cycle model says of the nodes of one kind that were fused. A time is for all of them, or None."""
+
+    nodes: int
+    before_us: float | None = None
+    after_us: float | None = None
+    pays_from_rows: int | None = None  # only where their number of rows can vary
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
 class Report:
     """If verification did not pass, no output was written."""
 
@@ -30,6 +41,7 @@ class Report:
     warnings: list[str] = field(default_factory=list)
     inputs: dict[str, tuple[int, ...] | None] = field(default_factory=dict)  # -1: unknown size; None: unknown rank
     verification: Verification | None = None
+    modelled: dict[str, Estimate] = field(default_factory=dict)  # by kind; only for a chip
 
     @property
     def totals(self) -> dict[str, int]:
@@ -55,8 +67,10 @@ def kind_of(op_type: str) -> str:
 
 
 class AlreadyFusedError(ArgumentError):
-    """The model has our nodes. It cannot be fused again, but it can go to ATC; `report` describes it."""
+    """The model has our nodes, and nothing more is fused. It can go to ATC; `report` describes it."""
 
     def __init__(self, model: Path, report: Report, fused: FusedModel) -> None:
-        super().__init__(f"{model} is already fused: it has {', '.join(report.fused)}; give the original model")
+        left = [f"No {operator} at {node}: {reason}" for node, operator, reason in report.near_misses[:1]]
+        summary = f"{model} is already fused: it has {', '.join(report.fused)}, and nothing more to fuse"
+        super().__init__("\n".join([summary, *left, *report.warnings]))
         self.report, self.fused = report, fused

@@ -74,6 +74,14 @@ def compiled_axes(op_type: str, inputs: Sequence[TensorType], attributes: Mappin
     return axes
 
 
+def inferred_shape(op_type: str, inputs: Sequence[TensorType | None], attributes: Mapping[str, Any]) -> tuple[int, ...]:
+    """Of the first input, with the open sizes that the other inputs tell."""
+    operator = operator_of(op_type)
+    declaration = operator.declaration
+    sizes = operator.infer(_layouts(declaration, inputs), attributes_from_node(declaration, attributes)).sizes
+    return tuple(sizes.values[symbol] for symbol in sizes.symbols[declaration.inputs[0].name])
+
+
 def _layouts(declaration: Declaration, inputs: Sequence[TensorType | None]) -> tuple[Layout | None, ...]:
     padded = [*inputs, *[None] * len(declaration.inputs)][: len(declaration.inputs)]
     return tuple(each and Layout(each.dtype, tuple(each.shape or ())) for each in padded)

@@ -12,6 +12,7 @@ Shared code knows no operator by name. It asks `Operator.part` for these modules
     onnx_function.py
                    with patterns.py: a function for each operator, with its name, that spells it in standard nodes.
     profile.py     optional: `PROFILERS`, for `tbe-ops profile` and `tune`. See emulator/cycles/profile.py.
+    payoff.py      optional: `PAYOFFS`, the modelled times by which `fuse` decides. See emulator/cycles/payoff.py.
     benchmark.py   optional: `SUITES`, the workloads that `tbe-ops bench` times. See core/workloads.py.
     torch_peers.py, onnx_peers.py, tensorflow_peers.py, mindspore_peers.py
                    the rivals of those workloads. The last two are needed only for the frameworks suite.

@@ -29,16 +29,20 @@ def check_tensors(*sizes: int) -> None:
 
 
 class Budget:
-    def __init__(self, share: float = 1) -> None:
-        self._left = share * MAX_STEPS
+    _LEFT_AFTER_REFUSAL = 0.0
 
-    def spend(self, trace: Trace, times: int = 1) -> None:
+    def __init__(self, share: float = 1) -> None:
+        self.left = share * MAX_STEPS
+
+    def spend(self, trace: Trace, times: int = 1) -> float:
         """Pay for timing a launch so many times. Counting stops, with PastLimitError, as soon as too little is left."""
         try:
-            self._left -= times * max(self._steps(trace, block, times) for block in {0, trace.block_count - 1})
+            steps = times * max(self._steps(trace, block, times) for block in {0, trace.block_count - 1})
         except PastLimitError:
-            self._left = 0
+            self.left *= self._LEFT_AFTER_REFUSAL
             raise
+        self.left -= steps
+        return steps
 
     def _steps(self, trace: Trace, block: int, times: int) -> float:
         steps, weights = 0.0, {}
@@ -57,6 +61,21 @@ class Budget:
                     in_workspace.add(form)
             if in_workspace:
                 places.update(each[:2] for each in batch if each[0] in in_workspace)
-            if times * (steps + len(places) ** 2 / _PAIRS_PER_STEP) > self._left:
+            if times * (steps + len(places) ** 2 / _PAIRS_PER_STEP) > self.left:
                 raise PastLimitError
         return steps + len(places) ** 2 / _PAIRS_PER_STEP
+
+
+class Allowance(Budget):
+    """For many questions, of which one may be too large. Counting a launch's steps takes a third of timing it."""
+
+    _LEFT_AFTER_REFUSAL = 2 / 3
+
+    def __init__(self, steps: float) -> None:
+        self.left = steps
+
+    def pay(self, steps: float) -> None:
+        """For work other than following instructions."""
+        if steps > self.left:
+            raise PastLimitError
+        self.left -= steps

@@ -51,13 +51,17 @@ def fastest(product: Product, *, x_cached: bool = False) -> ModelledLaunch:
 
 
 def traces(product: Product, *, may_split_k: bool = False) -> Iterator[Trace]:
+    return (Trace(build(product, tiling)) for tiling in tilings(product, may_split_k=may_split_k))
+
+
+def tilings(product: Product, *, may_split_k: bool) -> list[Tiling]:
     chip = current().chip
     ranked = promising(product, chip)
     if may_split_k:
         counts = [parts for parts in K_PARTS if product.k % (parts * FRACTAL) == 0]
         split = sorted(promising(product, chip, parts)[0] for parts in counts)
         ranked += [each for each in split[:SPLITS_TRIED] if each[0] <= 1.15 * ranked[0][0]]
-    return (Trace(build(product, tiling)) for _, tiling in ranked)
+    return [tiling for _, tiling in ranked]
 
 
 def promising(product: Product, chip: Chip, k_parts: int = 1) -> list[tuple[float, Tiling]]:

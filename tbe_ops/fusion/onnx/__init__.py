@@ -6,15 +6,16 @@ from pathlib import Path
 
 from onnxscript import ir
 
-from tbe_ops.core.declarations import UNKNOWN, packaged_declarations
+from tbe_ops.core.declarations import UNKNOWN
 from tbe_ops.core.errors import ArgumentError
+from tbe_ops.fusion.fused_nodes import check_fused_model
 from tbe_ops.fusion.onnx import storage
-from tbe_ops.fusion.onnx.already_fused import FusedOnnxModel, attributes_of, take_form
+from tbe_ops.fusion.onnx.already_fused import FusedOnnxModel, attributes_of, state_sizes, take_form
 from tbe_ops.fusion.onnx.functions import add_functions
 from tbe_ops.fusion.onnx.reading import read
 from tbe_ops.fusion.onnx.rewriting import rewrite, runtime_warnings
 from tbe_ops.fusion.options import Options
-from tbe_ops.fusion.report import AlreadyFusedError, NearMiss, Report
+from tbe_ops.fusion.report import AlreadyFusedError, Report
 from tbe_ops.fusion.selection import Selection
 from tbe_ops.fusion.support import reported_type
 from tbe_ops.fusion.verification import TOLERANCES
@@ -24,19 +25,32 @@ _NEWEST_FOR_ATC = 18  # where CANN's published parsers for standard operators st
 
 
 def fuse_model(path: Path, output: Path, options: Options) -> Report:
-    model = _read(path)
-    selection = Selection(options, _describe(model, [], []).inputs)
+    model = read(path)
+    if any(node.domain == DOMAIN for node in model.graph.all_nodes()):
+        raise ArgumentError(f"{path} has nodes from {DOMAIN} without their functions; give the original model")
+    inputs = _input_shapes(model)
+    selection = Selection(options, inputs)
+    warnings = check_fused_model(path, FusedOnnxModel(path, model), inputs, options)
     near_misses = rewrite(model, selection)
     nodes = [node for node in model.graph.all_nodes() if node.domain == DOMAIN]
-    report = _describe(model, nodes, near_misses)
+    fused = FusedOnnxModel(path, model)  # what is left of the nodes that it came with
+    counts = Counter(reported_type(node.op_type, attributes_of(node)) for node in (*nodes, *fused.ours))
+    report = Report("onnx", dict(sorted(counts.items())), near_misses, warnings + runtime_warnings(model), inputs)
+    if fused.ours and not nodes:
+        report.warnings += _prepare_for_atc(model, nodes)
+        raise AlreadyFusedError(path, report, fused)
     selection.explain(report)
-    report.warnings += runtime_warnings(model)
     if options.target == "atc":
         for node in nodes:
             take_form(node, node.meta["operands"], options.soc)
+        if options.soc:
+            fused.choose_forms(options.soc)
+        state_sizes(model, fused.ours)
         report.warnings += _prepare_for_atc(model, nodes)
     else:
-        add_functions(model, nodes)
+        fused.move_to_our_domain()
+        selection.dtypes.update(node.meta["operands"][0].dtype for node in fused.ours)
+        add_functions(model, [*nodes, *fused.ours])
     with suppress(storage.DiscardedError), storage.saving(model, path, output) as draft:
         if options.verify:
             from tbe_ops.fusion.onnx import verification
@@ -47,27 +61,12 @@ def fuse_model(path: Path, output: Path, options: Options) -> Report:
     return report
 
 
-def _describe(model: ir.Model, nodes: list[ir.Node], near_misses: list[NearMiss]) -> Report:
-    counts = Counter(reported_type(node.op_type, attributes_of(node)) for node in nodes)
-    report = Report("onnx", dict(sorted(counts.items())), near_misses)
-    for value in model.graph.inputs:
-        if not value.is_initializer():
-            shape = value.shape
-            known = None if shape is None else tuple(max(s, UNKNOWN) if isinstance(s, int) else UNKNOWN for s in shape)
-            report.inputs[str(value.name)] = known
-    return report
-
-
-def _read(path: Path) -> ir.Model:
-    model = read(path)
-    our_types = {declaration.op_type for declaration in packaged_declarations().values()}
-    if any(node.domain == DOMAIN for node in model.graph.all_nodes()):
-        raise ArgumentError(f"{path} has nodes from {DOMAIN} without their functions; give the original model")
-    if ours := [node for node in model.graph.all_nodes() if not node.domain and node.op_type in our_types]:
-        report = _describe(model, ours, [])
-        report.warnings += _prepare_for_atc(model, ours)
-        raise AlreadyFusedError(path, report, FusedOnnxModel(path, model, ours))
-    return model
+def _input_shapes(model: ir.Model) -> dict[str, tuple[int, ...] | None]:
+    shapes = {str(value.name): value.shape for value in model.graph.inputs if not value.is_initializer()}
+    return {
+        name: None if shape is None else tuple(max(s, UNKNOWN) if isinstance(s, int) else UNKNOWN for s in shape)
+        for name, shape in shapes.items()
+    }
 
 
 def _prepare_for_atc(model: ir.Model, nodes: list[ir.Node]) -> list[str]:

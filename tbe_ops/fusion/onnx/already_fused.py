@@ -18,10 +18,12 @@ from tbe_ops.fusion.fused_nodes import (
     declared_sizes,
 )
 from tbe_ops.fusion.onnx import storage
-from tbe_ops.fusion.support import form_on_chip
+from tbe_ops.fusion.support import form_on_chip, refusal, reported_type
 from tbe_ops.operators.registry import operator_of
 from tbe_ops.patterns import TensorType
+from tbe_ops.patterns.graph import OUR_TYPES
 from tbe_ops.patterns.onnx.values import (
+    DOMAIN,
     Value,
     constant,
     dtype,
@@ -36,27 +38,32 @@ from tbe_ops.patterns.sizes import Resolver
 
 
 class FusedOnnxModel:
-    def __init__(self, path: Path, model: ir.Model, ours: Sequence[ir.Node]) -> None:
-        self._path, self._model, self._ours = path, model, ours
+    def __init__(self, path: Path, model: ir.Model) -> None:
+        self._path, self._model = path, model
+        self.ours = [node for node in model.graph.all_nodes() if not node.domain and node.op_type in OUR_TYPES]
 
     def nodes(self, shapes: InputShapes) -> list[FusedNode]:
         resolver = Resolver({str(value.name): sizes(value) for value in self._model.graph.inputs}, shapes)
-        return [_as_fused_node(node, resolver) for node in self._ours]
+        return [_as_fused_node(node, resolver) for node in self.ours]
 
     def choose_forms(self, soc: str) -> bool:
-        def described(value: Value | None) -> TensorType | None:
-            if value is None:
-                return None
-            return TensorType(str(dtype(value)), known_sizes(sizes(value)) if dtype(value) else None)
-
-        changed = [take_form(node, list(map(described, operands(node))), soc) for node in self._ours]
+        changed = [take_form(node, _operand_types(node), soc) for node in self.ours]
         return any(changed)
 
+    def move_to_our_domain(self) -> None:
+        """Make each node as a search would have written it, so that a function can define it."""
+        for node in self.ours:
+            if reason := _move_to_our_domain(node):
+                raise ArgumentError(
+                    f"{self._path}: its {node.op_type} node {node.name!r} cannot be written in standard nodes, as "
+                    f"{reason}; fuse it for atc, or give the original model"
+                )
+
     def loses_sizes(self) -> bool:
-        return any(map(_sizes_to_state, self._ours))
+        return any(map(_sizes_to_state, self.ours))
 
     def save_with_sizes(self, output: Path) -> None:
-        state_sizes(self._model, self._ours)
+        state_sizes(self._model, self.ours)
         with storage.saving(self._model, self._path, output):
             pass
 
@@ -93,6 +100,33 @@ def take_form(node: ir.Node, inputs: Sequence[TensorType | None], soc: str | Non
     return node.op_type != before
 
 
+def _move_to_our_domain(node: ir.Node) -> str | None:
+    """With the operator in place of a chip's form, all its attributes, and axes from the end. Returns why not."""
+    given, types = attributes_of(node), _operand_types(node)
+    operator = operator_of(reported_type(node.op_type, given))
+    declaration = operator.declaration
+    attributes = {each.name: given.get(each.name, each.default) for each in declaration.attributes}
+    if not hasattr(operator.part("onnx_function"), operator.name):
+        return "no function defines it"
+    if reason := refusal(declaration.op_type, types, attributes):
+        return reason
+    ranks = {each.name: len(x.shape or ()) for each, x in zip(declaration.inputs, types, strict=False) if x}
+    for each in declaration.attributes:
+        if each.type == "listInt" and (rank := ranks.get(each.axes_of)):
+            attributes[each.name] = sorted(axis % rank - rank for axis in attributes[each.name])
+    node.op_type, node.domain, node.meta["operands"] = declaration.op_type, DOMAIN, types
+    node.attributes.clear()
+    node.attributes.update({each.name: each for each in ir.convenience.convert_attributes(attributes)})
+    return None
+
+
+def _operand_types(node: ir.Node) -> list[TensorType | None]:
+    return [
+        None if value is None else TensorType(str(dtype(value)), known_sizes(sizes(value)) if dtype(value) else None)
+        for value in operands(node)
+    ]
+
+
 def attributes_of(node: ir.Node) -> dict[str, Any]:
     return {name: attribute.value for name, attribute in node.attributes.items()}
 
@@ -103,7 +137,7 @@ def declared_outputs(node: ir.Node) -> list[tuple[ir.DataType | None, tuple[Any,
     try:
         inputs, attributes = checked_arguments(declaration, _as_fused_node(node))
         found = declared_sizes(declaration, inputs, attributes)
-    except ArgumentError:  # `check_well_formed` will name the node
+    except ArgumentError:  # `check_fused_model` will name the node
         return [(None, None)] * len(node.outputs)
     given = dict(zip((each.name for each in declaration.inputs), operands(node), strict=False))
     shapes = [None if value is None else sizes(value) for value in given.values()]

@@ -33,7 +33,8 @@ def add_functions(model: ir.Model, nodes: Sequence[ir.Node]) -> None:
 def _function(node: ir.Node, opset: int) -> Any:
     operator = operator_of(node.op_type)
     declaration = operator.declaration
-    given = dict(zip((tensor.name for tensor in declaration.inputs), node.meta["operands"], strict=False))
+    places = dict(zip((tensor.name for tensor in declaration.inputs), node.meta["operands"], strict=False))
+    given = {name: operand for name, operand in places.items() if operand}
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
     body = Body(opset)
     wide = {name: body.cast(name, x.dtype, "float32") if x.dtype in FLOATS else name for name, x in given.items()}
@@ -43,4 +44,4 @@ def _function(node: ir.Node, opset: int) -> Any:
     for name, result, dtype in zip(outputs, results, dtypes, strict=False):
         body.rename(body.cast(result, "float32", dtype), name)
     imports = [onnx.helper.make_opsetid("", opset)]
-    return onnx.helper.make_function(DOMAIN, node.op_type, list(given), outputs, body.nodes, imports, list(attributes))
+    return onnx.helper.make_function(DOMAIN, node.op_type, list(places), outputs, body.nodes, imports, list(attributes))

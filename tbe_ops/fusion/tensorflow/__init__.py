@@ -1,13 +1,16 @@
 """Fusion of frozen TensorFlow GraphDefs."""
 
-from collections import Counter
+from importlib import import_module
 from pathlib import Path
 
+from tbe_ops.core.errors import ArgumentError, ToolchainError
 from tbe_ops.core.files import replacing
+from tbe_ops.fusion.fused_nodes import check_fused_model
 from tbe_ops.fusion.options import Options
-from tbe_ops.fusion.report import Report
+from tbe_ops.fusion.report import AlreadyFusedError, Report
 from tbe_ops.fusion.search import search
 from tbe_ops.fusion.selection import Selection
+from tbe_ops.fusion.tensorflow.already_fused import FusedGraphDef
 from tbe_ops.fusion.tensorflow.graph_def import (
     drop_idle_control_edges,
     import_graph,
@@ -25,22 +28,32 @@ from tbe_ops.patterns.tensorflow.view import TensorFlowGraph
 def fuse_graph_def(model: Path, output: Path, options: Options) -> Report:
     """`tbe_ops.fusion.fuse` for a GraphDef. ATC and TensorFlow read the same nodes, but for the chips' forms."""
     graph_def = read(model)
+    fused = FusedGraphDef(model, graph_def)
+    report = Report("tensorflow")
+    if fused.ours:
+        report.fused, report.inputs = fused.counts(), fused.input_shapes()
+        report.warnings += check_fused_model(model, fused, report.inputs, options)
     kept = sinks(graph_def)
     drop_idle_control_edges(graph_def)
-    graph = import_graph(graph_def, model)
-    inputs = input_shapes(read_inputs(graph))
-    selection = Selection(options, inputs)
-    fusions, near_misses = search(TensorFlowGraph(graph), selection)
-    report = Report(
-        "tensorflow",
-        fused=dict(sorted(Counter(fusion.op_type for fusion in fusions).items())),
-        near_misses=near_misses,
-        inputs=inputs,
-    )
+    try:
+        if fused.ours:
+            import_module("tbe_ops.tensorflow")  # registers our nodes, which takes a C++ compiler
+        graph = import_graph(graph_def, model)
+    except (ArgumentError, ToolchainError) as error:
+        if not fused.ours:
+            raise
+        report.warnings.append(f"the graph was not searched for more to fuse: {error}")
+        raise AlreadyFusedError(model, report, fused) from error
+    report.inputs = input_shapes(read_inputs(graph))
+    selection = Selection(options, report.inputs)
+    fusions, report.near_misses = search(TensorFlowGraph(graph), selection)
+    if fused.ours and not fusions:
+        raise AlreadyFusedError(model, report, fused)
     selection.explain(report)
     if graph_def.library.function:
         report.warnings.append(f"the graph's {len(graph_def.library.function)} library functions were not searched")
     rewrite(graph_def, fusions, kept, options.soc if options.target == "atc" else None)
+    report.fused = FusedGraphDef(model, graph_def).counts()
     if options.verify:
         report.verification = compare_graphs(model, graph_def, max(TOLERANCES[dtype] for dtype in selection.dtypes))
         if not report.verification.passed:

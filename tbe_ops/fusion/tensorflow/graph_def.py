@@ -1,20 +1,15 @@
 """Reading a frozen GraphDef, and the edits that do not depend on our operators."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from tbe_ops.core.declarations import UNKNOWN, packaged_declarations
+from tbe_ops.core.declarations import UNKNOWN
 from tbe_ops.core.errors import ArgumentError
-from tbe_ops.core.files import replacing
-from tbe_ops.fusion.fused_nodes import FusedNode, InputShapes, NodeInput
-from tbe_ops.fusion.report import AlreadyFusedError, Report
-from tbe_ops.fusion.support import reported_type
-from tbe_ops.operators.registry import operator_of
 
 GraphDef: TypeAlias = tf.compat.v1.GraphDef
 NodeDef: TypeAlias = tf.compat.v1.NodeDef
@@ -30,62 +25,11 @@ def read(model: Path) -> GraphDef:
         raise ArgumentError(f"{model} is damaged, or is not a binary GraphDef; export it again") from error
     if not graph_def.node:
         raise ArgumentError(f"{model} holds no nodes; if it is a SavedModel, {_FREEZE}")
-    ours = {declaration.op_type for declaration in packaged_declarations().values()}
     for node in graph_def.node:
         is_handle = node.op == "Placeholder" and "dtype" in node.attr and node.attr["dtype"].type == tf.resource
         if node.op in _VARIABLES or is_handle:
             raise ArgumentError(f"{model} is not frozen, since {node.name} is a variable; {_FREEZE}")
-    if our_nodes := [node for node in graph_def.node if node.op in ours]:
-        counts = Counter(sorted(reported_type(node.op, _as_fused_node(node).attributes) for node in our_nodes))
-        # TensorFlow does not know our nodes here, so it gets only the inputs.
-        sources = {node_name(name) for node in graph_def.node for name in node.input}
-        placeholders = [node for node in graph_def.node if node.op == "Placeholder" and node.name in sources]
-        graph = import_graph(GraphDef(node=placeholders, versions=graph_def.versions), model)
-        inputs = input_shapes([op.outputs[0] for op in graph.get_operations()])
-        fused = _FusedGraphDef(graph_def, our_nodes)
-        raise AlreadyFusedError(model, Report("tensorflow", dict(counts), [], inputs=inputs), fused)
     return graph_def
-
-
-class _FusedGraphDef:
-    """A node states its inputs' dtypes, but not their shapes. So no size is checked, and none can be stated."""
-
-    def __init__(self, graph_def: GraphDef, ours: list[NodeDef]) -> None:
-        self._graph_def, self._ours = graph_def, ours
-
-    def nodes(self, shapes: InputShapes) -> list[FusedNode]:
-        return list(map(_as_fused_node, self._ours))
-
-    def choose_forms(self, soc: str) -> bool:
-        return False
-
-    def loses_sizes(self) -> bool:
-        return False
-
-    def save_with_sizes(self, output: Path) -> None:
-        with replacing(output) as draft:
-            draft.write_bytes(self._graph_def.SerializeToString(deterministic=True))
-
-
-def _as_fused_node(node: NodeDef) -> FusedNode:
-    declaration, stated = operator_of(node.op).declaration, defaultdict(tf.compat.v1.AttrValue, node.attr)
-    types = [stated[f"T_{each.name}"].type for each in declaration.inputs if not each.optional]
-    types += stated["T_optional"].list.type
-    count = sum(not name.startswith("^") for name in node.input)
-    inputs: list[NodeInput | None] = [
-        NodeInput(tf.as_dtype(code).name if code else None, None) for code in (types + [0] * count)[:count]
-    ]
-    for place in sorted(stated["absent"].list.i):
-        inputs.insert(place, None)
-    attributes = {each.name: _value(node.attr[each.name]) for each in declaration.attributes if each.name in node.attr}
-    return FusedNode(node.name, node.op, inputs, attributes)
-
-
-def _value(attribute: Any) -> Any:
-    kind = attribute.WhichOneof("value") or "list"
-    if kind == "s":
-        return attribute.s.decode(errors="replace")
-    return list(attribute.list.i) if kind == "list" else getattr(attribute, kind)
 
 
 def import_graph(graph_def: GraphDef, model: Path) -> tf.Graph:

@@ -25,12 +25,12 @@ from tbe_ops.operators.registry import operators
 TRIAL_VALUES = 2**25  # a longer input is scaled from about that many
 
 
-def profile(name: str, soc: str, shape: Sequence[int], **settings: str) -> Profile:
+def profile(name: str, soc: str, shape: Sequence[int], budget: Budget | None = None, **settings: str) -> Profile:
     """With the tile that a build would use now, a tuned one included."""
     with _emulating(name, soc, shape, **settings) as (tiling, problem):
         tiles = tiling.choose_tiles(problem)
         trace, sizes = _launch(problem, tiles, shape[0])
-    Budget().spend(trace)
+    (budget or Budget()).spend(trace)
     timing = time_launch(trace, sizes)
     least_us = sum(sizes.values()) / hbm_bytes_per_us(timing.chip)
     figures = {"bandwidth_utilisation": least_us / timing.microseconds, "tiles": tiles._asdict()}

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from tbe_ops.core.errors import ArgumentError
@@ -16,9 +17,11 @@ from tbe_ops.emulator.cycles.profile import Profile, Profiler, Setting, describe
 from tbe_ops.emulator.cycles.search import Tiles, TilingSpace
 from tbe_ops.emulator.emulation import current, emulate, load_impl
 from tbe_ops.emulator.tbe.common.op_context import OpContext
-from tbe_ops.emulator.tbe.tik.program import round_up
+from tbe_ops.emulator.tbe.tik.program import TikProgram, round_up
 
 TRIAL_PANELS = 3  # for each core; a longer product is scaled from that many
+_LARGE_WEIGHT = 2**25  # values. Beyond, one panel fewer is followed
+_TRIAL_DEPTH = 1152  # of K, at which the tilings of a large matmul are ranked; every split of K divides it
 
 
 class ProductCall(NamedTuple):
@@ -43,18 +46,32 @@ class ProductCall(NamedTuple):
         return "unfused_activation_us" if self.is_gated else "unfused_gelu_us"
 
 
-def fused_and_unfused_us(call: ProductCall) -> tuple[float, float]:
+def fused_and_unfused_us(call: ProductCall, budget: Budget | None = None) -> tuple[float, float]:
     """Modelled. Rows beyond a few panels for each core are not followed, but scaled."""
-    budget = Budget()
-    with _emulating(call) as tiling:
+    budget = budget or Budget()
+    fused = fused_us(call, budget)
+    short, _, scale = _shortened(call)
+    with _emulating(short):
+        return fused, sum(_scaled(each, scale) for each in _unfused(short, budget, is_sparing=True))
+
+
+def fused_us(call: ProductCall, budget: Budget, *, overlap: bool = True) -> float:
+    short, tiles, scale = _shortened(call)
+    with _emulating(short):
+        trace, sizes = _launch(short, tiles, split_as=call.m)
+    budget.spend(trace)
+    return _scaled(time_launch(trace, sizes, overlap=overlap), scale)
+
+
+def _shortened(call: ProductCall) -> tuple[ProductCall, Tiles, float]:
+    with _emulating(call._replace(m=1)) as tiling:
         tiles = tiling.choose_tiles(_problem(call))
-        scale = _shortening(call, tiles)
-        call = call._replace(m=round(call.m / scale))
-        trace, sizes = _launch(call, tiles)
-        budget.spend(trace)
-        launches = (*_unfused(call, budget), time_launch(trace, sizes))
-    stage, matmul, fused = (each.launch_us + (each.microseconds - each.launch_us) * scale for each in launches)
-    return fused, stage + matmul
+        scale = _shortening(call, tiles, TRIAL_PANELS - (call.k * call.n > _LARGE_WEIGHT))
+    return call._replace(m=round(call.m / scale)), tiles, scale
+
+
+def _scaled(launch: ModelledLaunch, scale: float) -> float:
+    return launch.launch_us + (launch.microseconds - launch.launch_us) * scale
 
 
 def profile(operator: str, soc: str, shape: tuple[int, int, int], **settings: Any) -> Profile:
@@ -99,9 +116,9 @@ def tilings(operator: str, soc: str, shape: tuple[int, int, int], **settings: An
         )
 
 
-def _shortening(call: ProductCall, tiles: Tiles) -> float:
+def _shortening(call: ProductCall, tiles: Tiles, followed: int = TRIAL_PANELS) -> float:
     panels: int = math.ceil(call.m / current().chip.ai_cores / tiles.panel_rows)
-    return max(1, panels / TRIAL_PANELS)
+    return max(1, panels / followed)
 
 
 @contextmanager
@@ -132,12 +149,10 @@ def _problem(call: ProductCall) -> Any:
     )
 
 
-def _launch(call: ProductCall, tiles: Tiles) -> tuple[Trace, dict[str, int]]:
-    """The binary for every M, with the flowtable for this one, and the tensors' sizes."""
+def _launch(call: ProductCall, tiles: Tiles, split_as: int | None = None) -> tuple[Trace, dict[str, int]]:
+    """The binary for every M with its flowtable, and the tensors' sizes. Cores divide it as for `split_as` rows."""
     problem = _problem(call)
-    with OpContext("dynamic"):
-        load_impl("products.kernel").build_kernel(problem, tiles, "product")
-    flowtable = load_impl("products.tiling").host_tiling(problem, tiles).flowtable([(call.m, call.k)])
+    program, host_tiling = _binary(call.soc, problem, tiles)
     padding = FRACTAL if call.w_format == "FRACTAL_NZ" else 1
     sizes = {
         **dict.fromkeys(problem.inputs, 2 * call.m * call.k),
@@ -145,19 +160,48 @@ def _launch(call: ProductCall, tiles: Tiles) -> tuple[Trace, dict[str, int]]:
         "bias": 2 * call.n,
         "y": (2 if call.out_dtype == "float16" else 4) * call.m * call.n,
     }
-    return Trace(built("product"), flowtable), sizes
+    _, *split = host_tiling.flowtable([(split_as or call.m, call.k)])
+    return Trace(program, [call.m, *split]), sizes
 
 
-def _unfused(call: ProductCall, budget: Budget) -> tuple[ModelledLaunch, ModelledLaunch]:
+@lru_cache(16)
+def _binary(soc: str, problem: Any, tiles: Tiles) -> tuple[TikProgram, Any]:
+    """For `soc`, the chip that is being emulated."""
+    with OpContext("dynamic"):
+        load_impl("products.kernel").build_kernel(problem, tiles, "product")
+    return built("product"), load_impl("products.tiling").host_tiling(problem, tiles)
+
+
+def _unfused(call: ProductCall, budget: Budget, *, is_sparing: bool = False) -> tuple[ModelledLaunch, ModelledLaunch]:
     """The activation, then a matmul that finds its result in L2 if that and the inputs fit there together."""
     chip, problem, count = current().chip, _problem(call), call.m * call.k
     product = plain_matmul.Product(call.m, call.k, call.n, out_dtype=call.out_dtype)
     stages = list(plain_vector.activation_traces(count, problem.activation, problem.inputs))
-    matmuls = list(plain_matmul.traces(product, may_split_k=True))
+    cached = ["x"] * (2 * count * (len(problem.inputs) + 1) <= chip.l2_size)
+    choices = plain_matmul.tilings(product, may_split_k=True)
+    if is_sparing and call.k > 2 * _TRIAL_DEPTH:
+        choices = _affordable(product, choices, cached, budget)
+    matmuls = [Trace(plain_matmul.build(product, tiling)) for tiling in choices]
     for trace in (*stages, *matmuls):
         budget.spend(trace)
-    stays_in_l2 = 2 * count * (len(problem.inputs) + 1) <= chip.l2_size
-    return time_fastest(stages, plain_vector.tensor_bytes(count)), time_fastest(matmuls, {}, cached=["x"] * stays_in_l2)
+    return time_fastest(stages, plain_vector.tensor_bytes(count)), time_fastest(matmuls, {}, cached)
+
+
+def _affordable(
+    product: plain_matmul.Product, choices: list[plain_matmul.Tiling], cached: list[str], budget: Budget
+) -> list[plain_matmul.Tiling]:
+    """As many as half the budget pays for. Those go first that are fastest for a part of K, with as much of L2."""
+    chip = current().chip
+    smaller = replace(chip, l2_size=chip.l2_size * _TRIAL_DEPTH // product.k)
+    programs = [plain_matmul.build(product._replace(k=_TRIAL_DEPTH), tiling) for tiling in choices]
+    trials = [Trace(replace(program, chip=smaller)) for program in programs]
+    steps = budget.spend(trials[0]) * product.k / _TRIAL_DEPTH
+    if (count := int(budget.left / 2 / steps)) >= len(choices):
+        return choices
+    for trial in trials[1:]:
+        budget.spend(trial)
+    times = [time_launch(trial, {}, cached=cached).microseconds for trial in trials]
+    return [tiling for _, tiling in sorted(zip(times, choices, strict=True))[: max(1, count - 1)]]
 
 
 def _profiler(operator: str, summary: str, form: Setting, stage: dict[str, tuple[str, str]]) -> Profiler:

@@ -17,6 +17,9 @@ def rope(op: Body, inputs: Names, given: TensorTypes, attributes: Mapping[str, A
 
     def table(name: str) -> str:
         rows = op("Gather", inputs[name], "positions") if "positions" in inputs else inputs[name]
+        if "positions" not in inputs and len(given[name].shape or ()) == 2:  # it may be longer than the sequence
+            axis = attributes["layout"].index("S")
+            rows = op("Slice", rows, [0], op("Slice", op("Shape", inputs["x"]), [axis], [axis + 1]), [0])
         if width < rotated:
             rows = op("Gather", rows, element // (2 * distance) * distance + element % distance, axis=-1)
         return op("Unsqueeze", rows, axes=[attributes["layout"].index("N") - 4])

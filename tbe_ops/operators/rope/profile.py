@@ -17,7 +17,15 @@ MAX_POSITIONS = 2**24  # they are real data, which the kernel reads
 
 
 def profile(
-    soc: str, shape: Sequence[int], *, dtype: str, mode: str, layout: str, rotary_dim: int | None, positions: bool
+    soc: str,
+    shape: Sequence[int],
+    budget: Budget | None = None,
+    *,
+    dtype: str,
+    mode: str,
+    layout: str,
+    rotary_dim: int | None,
+    positions: bool,
 ) -> Profile:
     """`shape` is B, S, N, D in either layout. The tables are float32 with one value a pair, as from `rope_tables`."""
     size = dict(zip("BSND", shape, strict=True))
@@ -34,7 +42,7 @@ def profile(
     tensors = (*program.inputs, *program.outputs)
     sizes = {tensor.name: length for tensor, length in zip(tensors, launchable.tensor_bytes, strict=True)}
     trace = Trace(program, launchable.flowtable, known)
-    Budget().spend(trace)
+    (budget or Budget()).spend(trace)
     timing = time_launch(trace, sizes)
     least_us = sum(sizes.values()) / hbm_bytes_per_us(program.chip)
     return describe("rope", shape, program, timing, {"bandwidth_utilisation": least_us / timing.microseconds})
