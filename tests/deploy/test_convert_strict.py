@@ -114,9 +114,10 @@ def test_a_model_with_our_nodes_is_checked_against_the_chip(cli, cann, encode):
         status, _, err = cli("convert", "all", "-o", "m.om", "--soc", "310B1", *options)
         assert status == 2 and "Ascend310B1 cannot run" in err and "lacks this operator" in err
     status, _, err = cli("convert", "bf16", "-o", "m.om", "--soc", "310P3", "--dry-run")
-    assert status == 0 and "in float32 on Ascend310P3: it has no kernel for bfloat16 x" in err
+    assert status == 0 and "in float32 on Ascend310P3: it has no kernel for bfloat16" in err
     assert not cann.calls("atc")
-    assert cli("convert", "all", "-o", "m.om", "--soc", "910B2")[0] == 0
+    status, _, err = cli("convert", "all", "-o", "m.om", "--soc", "910B2")
+    assert status == 0 and "not searched" not in err
     assert len(compiled("m.om")["nodes"]) == len(model_cases(cases))
 
 

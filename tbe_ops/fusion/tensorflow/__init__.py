@@ -1,9 +1,8 @@
 """Fusion of frozen TensorFlow GraphDefs."""
 
-from importlib import import_module
 from pathlib import Path
 
-from tbe_ops.core.errors import ArgumentError, ToolchainError
+from tbe_ops.core.errors import ArgumentError
 from tbe_ops.core.files import replacing
 from tbe_ops.fusion.fused_nodes import check_fused_model
 from tbe_ops.fusion.options import Options
@@ -13,13 +12,13 @@ from tbe_ops.fusion.selection import Selection
 from tbe_ops.fusion.tensorflow.already_fused import FusedGraphDef
 from tbe_ops.fusion.tensorflow.graph_def import (
     drop_idle_control_edges,
-    import_graph,
     input_shapes,
     read,
     read_inputs,
     sinks,
 )
 from tbe_ops.fusion.tensorflow.nodes import rewrite
+from tbe_ops.fusion.tensorflow.stand_ins import import_with_our_nodes
 from tbe_ops.fusion.tensorflow.verify import compare_graphs
 from tbe_ops.fusion.verification import TOLERANCES
 from tbe_ops.patterns.tensorflow.view import TensorFlowGraph
@@ -36,10 +35,8 @@ def fuse_graph_def(model: Path, output: Path, options: Options) -> Report:
     kept = sinks(graph_def)
     drop_idle_control_edges(graph_def)
     try:
-        if fused.ours:
-            import_module("tbe_ops.tensorflow")  # registers our nodes, which takes a C++ compiler
-        graph = import_graph(graph_def, model)
-    except (ArgumentError, ToolchainError) as error:
+        graph = import_with_our_nodes(graph_def, model)
+    except ArgumentError as error:  # ATC may take it all the same
         if not fused.ours:
             raise
         report.warnings.append(f"the graph was not searched for more to fuse: {error}")

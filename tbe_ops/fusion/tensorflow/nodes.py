@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
+from tbe_ops.core.declarations import Attribute
 from tbe_ops.fusion.search import Fusion
 from tbe_ops.fusion.support import form_on_chip
 from tbe_ops.fusion.tensorflow.graph_def import GraphDef, NodeDef, drop_dead_nodes
@@ -116,11 +117,11 @@ def _attributes(
     attributes = {f"T_{tensor.name}": _type(value) for tensor, value in typed}
     if len(required) < len(declaration.inputs):
         attributes["T_optional"] = AttrValue(list={"type": [_type(value).type for value in inputs[len(required) :]]})
-    for attribute in declaration.attributes:
-        value = given[attribute.name]
-        if attribute.type == "listInt":
-            attributes[attribute.name] = AttrValue(list={"i": value})
-        else:
-            field = {"int": "i", "float": "f", "bool": "b", "str": "s"}[attribute.type]
-            attributes[attribute.name] = AttrValue(**{field: value.encode() if field == "s" else value})
-    return attributes
+    return attributes | {each.name: attribute_value(each, given[each.name]) for each in declaration.attributes}
+
+
+def attribute_value(attribute: Attribute, value: Any) -> AttrValue:
+    if attribute.type == "listInt":
+        return AttrValue(list={"i": value})
+    field = {"int": "i", "float": "f", "bool": "b", "str": "s"}[attribute.type]
+    return AttrValue(**{field: value.encode() if field == "s" else value})
