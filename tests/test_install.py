@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from tbe_ops.operators.registry import operators
+from tbe_ops.operators.registry import framework_operators
 
 ROOT = Path(__file__).parents[1]
 SHIPPED = {"tbe_ops": "tbe_ops", "impl": "tbe_ops/impl", "op_info": "tbe_ops/op_info"}
@@ -98,4 +98,4 @@ def test_one_operator_compiles_and_passes_its_check(installed):
 @pytest.mark.slow
 def test_the_whole_check_passes(installed):
     folder, _ = installed
-    assert check(folder) == set(operators())
+    assert check(folder) == set(framework_operators())

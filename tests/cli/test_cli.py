@@ -13,7 +13,7 @@ from tbe_ops._version import __version__
 from tbe_ops.cli import COMMANDS
 from tbe_ops.core.errors import ToolchainError
 from tbe_ops.operators import judging as check
-from tbe_ops.operators.registry import operators
+from tbe_ops.operators.registry import framework_operators, operators
 
 
 def imported_by(*arguments):
@@ -58,7 +58,7 @@ def test_check_passes_every_operator(cli):
     status, out, err = cli("check", "--json")
     report = json.loads(out)
     assert (status, report["passed"]) == (0, True)
-    assert {case["operator"] for case in report["cases"]} == set(operators())
+    assert {case["operator"] for case in report["cases"]} == set(framework_operators())
     assert all(0 < case["mean_relative"] < case["mean_limit"] for case in report["cases"])
     assert f"[1/{len(report['cases'])}]" in err
 
@@ -96,8 +96,9 @@ def test_check_fails_dirty_padding_and_nan_in_strict_json(cli, replace_rms_norm)
     status, out, _ = cli("check", "--json")
     report = json.loads(out, parse_constant=pytest.fail)
     assert (status, report["passed"]) == (1, False)
-    assert not any(case["passed"] for case in report["cases"])
-    assert report["cases"][-1]["faults"] == ["padding is not zero"]
+    cases = [case for case in report["cases"] if case["operator"] == "rms_norm"]
+    assert not any(case["passed"] for case in cases)
+    assert cases[-1]["faults"] == ["padding is not zero"]
 
 
 @pytest.mark.parametrize(

@@ -109,7 +109,8 @@ def test_a_dry_run_leaves_the_files_that_converting_does(cli, cann, folder, shap
 def test_a_model_with_our_nodes_is_checked_against_the_chip(cli, cann, encode):
     cases = chip_cases(CHIPS["Ascend910B2"])
     Path("all").write_bytes(encode(model_cases(cases)))
-    Path("bf16").write_bytes(encode(model_cases([case for case in cases if case.dtype == "bfloat16"])[:1]))
+    narrow = [case for case in cases if case.dtype == "bfloat16" and case.operator.name == "add_layer_norm"]
+    Path("bf16").write_bytes(encode(model_cases(narrow)))
     for options in ([], ["--dry-run"]):
         status, _, err = cli("convert", "all", "-o", "m.om", "--soc", "310B1", *options)
         assert status == 2 and "Ascend310B1 cannot run" in err and "lacks this operator" in err

@@ -76,7 +76,8 @@ def test_with_an_npu_every_case_is_run_and_judged(cli, cann):
     add_npu(cann)
     status, report = check(cli, "add_layer_norm", "gelu_matmul")
     assert status == 0 and report["npu"] == "Ascend910B2"
-    assert {row["operator"] for row in report["cases"]} == {"add_layer_norm", "add_row_norm", "gelu_matmul"}
+    checked = {"add_layer_norm", "add_row_norm", "norm_grad", "gelu_matmul", "activation_grad"}
+    assert {row["operator"] for row in report["cases"]} == checked
     assert all(row["ran"] and 0 < row["mean_relative"] < row["mean_limit"] for row in report["cases"])
     products = [row["case"] for row in report["cases"] if row["operator"] == "gelu_matmul"]
     assert 2 * sum(case.endswith("one Vector core") for case in products) == len(products)

@@ -151,7 +151,9 @@ def example(op_type, dtypes, formats):
     if "w" in dtypes:
         activation = "tanh" if "x" in dtypes else "silu"
         return {"x": (4, 32), "w": (32, 16), "bias": (16,), "y": (4, 16)}, [activation, False, dtypes["y"]]
-    if op_type == "FusedGatedActivation":
+    if op_type == "FusedNormGrad":
+        return {"x": (2, 3, 35), "gamma": (35,), "dgamma": (1, 35), "dbeta": (1, 35)}, []
+    if "Activation" in op_type:
         return {"x": (4, 3, 32)}, []
     if op_type == "FusedRope":
         return {"x": (2, 3, 4, 32), "cos": (8, 16), "sin": (8, 16), "positions": (3,)}, []
@@ -175,7 +177,7 @@ def test_the_python_builds_every_listed_combination(vendor, import_packaged, soc
             for name, format in formats.items():
                 original = {"NC1HWC0": "NCHW", "FRACTAL_NZ": "ND"}.get(format, format)
                 layout = Layout(dtypes[name], shapes.get(name, shapes["x"]), format, original)
-                arguments.append(describe(layout, [0] if name in ("x", "residual", "gate", "up", "y", "sum") else []))
+                arguments.append(describe(layout, [0] if name in ("x", "y") or name not in shapes else []))
             with emulate(soc) as emulation:
                 from tbe.common import platform as tbe_platform
                 from tbe.common.context.op_context import OpContext

@@ -121,9 +121,9 @@ def as_layouts(declaration, layouts, answer):
     return [(dtypes.get(dtype, dtype), tuple(value for value, _, _ in sizes)) for dtype, sizes in answer]
 
 
-@pytest.mark.parametrize("name", operators())
+@pytest.mark.parametrize("name", packaged_operators())
 def test_inference_equals_the_python_on_the_reference_cases(ask, name):
-    operator = operators()[name]
+    operator = packaged_operators()[name]
     for case in cases_of(operator):
         layouts = input_layouts(operator, case.arguments)
         binding = operator.bind_call(layouts, case.arguments)
