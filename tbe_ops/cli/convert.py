@@ -15,7 +15,7 @@ import click
 
 from tbe_ops.cli.fuse import print_report
 from tbe_ops.cli.fusion_options import as_arguments, fusion_options
-from tbe_ops.cli.output import FAILED, OutputFile, json_option, print_json
+from tbe_ops.cli.output import FAILED, OutputFile, json_option, print_json, progress
 from tbe_ops.core.chips import Chip, find_chip
 from tbe_ops.core.declarations import packaged_declarations
 from tbe_ops.core.errors import ArgumentError
@@ -26,6 +26,7 @@ from tbe_ops.deploy.install import check_installed
 from tbe_ops.deploy.plain_paths import ATC_PATH_RULE, atc_reads, atc_writes, plain_temporary_folder
 from tbe_ops.deploy.toolkit import find_tool, find_toolkit
 from tbe_ops.fusion import fuse_with
+from tbe_ops.fusion.model_files import is_keras_file, is_part_of, saved_model_folder
 from tbe_ops.fusion.options import Options
 from tbe_ops.fusion.report import AlreadyFusedError, Report
 
@@ -43,7 +44,7 @@ _SUFFIXES = {"onnx": ".onnx", "tensorflow": ".pb"}
 def convert(
     model: Path, extra: tuple[str, ...], output: Path, soc: str, dry_run: bool, as_json: bool, **settings: Any
 ) -> None:
-    """Fuse an ONNX model or a frozen GraphDef, and compile it with ATC.
+    """Fuse an ONNX or TensorFlow model, and compile it with ATC.
 
     Options after -- go to ATC as they are. An existing output is replaced only on success.
     """
@@ -56,12 +57,13 @@ def convert(
         keep_dtype=exempt if is_rounded else (),
         input_shape=atc.with_gears(given, extra),
         roundings=atc.roundings(extra),
+        progress=progress,
         **settings,
     )
     if output.name and output.suffix != ".om":
         output = output.with_name(f"{output.name}.om")
     target = writable(output)
-    if target.exists() and target.samefile(model):
+    if is_part_of(target, model):
         raise ArgumentError(f"{output} is the model itself; name another output")
     tool = "atc" if dry_run else str(find_tool(find_toolkit(), "atc"))
 
@@ -89,7 +91,7 @@ def convert(
             if fusing.verify:
                 report.warnings.append("nothing more was fused, so there was nothing to verify")
             is_changed = is_open and (fused.choose_forms(chip.name) or fused.loses_sizes())
-            if is_changed or model.is_dir() or model.suffix == ".keras":
+            if is_changed or saved_model_folder(model) or is_keras_file(model):
                 fuse_options = ["--keep-fused", *as_arguments(replace(fusing, verify=False, inputs=None))]
                 fused.save_with_sizes(atc_input)
             elif atc_reads(model):

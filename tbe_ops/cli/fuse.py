@@ -8,7 +8,7 @@ import click
 
 from tbe_ops import fusion as graph
 from tbe_ops.cli.fusion_options import fusion_options
-from tbe_ops.cli.output import FAILED, OutputFile, json_option, print_json, print_table
+from tbe_ops.cli.output import FAILED, OutputFile, json_option, print_json, print_table, progress
 from tbe_ops.core.chips import find_chip
 from tbe_ops.core.errors import ArgumentError
 from tbe_ops.core.files import writable
@@ -33,8 +33,8 @@ from tbe_ops.fusion.report import AlreadyFusedError, Estimate
 )
 @json_option
 def fuse(model: Path, output: Path, soc: str | None, keep_fused: bool, as_json: bool, **settings: Any) -> None:
-    """Put the fused operators into an ONNX model or a frozen TensorFlow graph."""
-    options = Options(soc=None if soc is None else find_chip(soc).name, **settings)
+    """Put the fused operators into an ONNX model, a .keras file, a SavedModel or a frozen GraphDef."""
+    options = Options(soc=None if soc is None else find_chip(soc).name, progress=progress, **settings)
     if keep_fused and (options.verify or options.target != "atc"):
         raise ArgumentError("--keep-fused goes only with --for atc, and not with --verify")
     try:
@@ -77,6 +77,8 @@ def print_report(report: graph.Report) -> None:
             f"{'Verified' if verification.passed else 'Verification FAILED'} on the CPU: output {name} differs most, "
             f"by {error:.1e} of its largest value (limit {verification.tolerance:.0e})."
         )
+        for name, reason in verification.unchecked.items():
+            click.echo(f"Not verified: {name} {reason}.")
 
 
 def _print_estimates(modelled: dict[str, Estimate]) -> None:

@@ -10,7 +10,7 @@ from tbe_ops.core.chips import find_chip
 from tbe_ops.core.errors import ArgumentError, ToolchainError
 from tbe_ops.core.files import file_path, writable
 from tbe_ops.core.input_shapes import parse_shapes
-from tbe_ops.fusion.model_files import framework_of
+from tbe_ops.fusion.model_files import framework_of, is_part_of
 from tbe_ops.fusion.options import Options, operator_names
 from tbe_ops.fusion.report import NearMiss, Report
 from tbe_ops.fusion.verification import Verification
@@ -18,7 +18,7 @@ from tbe_ops.fusion.verification import Verification
 __all__ = ["NearMiss", "Report", "Verification", "fuse"]
 
 _FRAMEWORKS = {"atc": ("onnx", "tensorflow"), "onnxruntime": ("onnx",), "tensorflow": ("tensorflow",)}
-_KINDS = {"onnx": "an ONNX model", "tensorflow": "a TensorFlow GraphDef"}
+_KINDS = {"onnx": "an ONNX model", "tensorflow": "a TensorFlow model"}
 _PACKAGES = {"onnx": "onnx onnxruntime onnxscript sympy", "tensorflow": "sympy tensorflow"}
 TARGETS = tuple(_FRAMEWORKS)
 
@@ -37,7 +37,7 @@ def fuse(
     input_shape: str | Sequence[str] | Mapping[str, Sequence[int | str]] | None = None,
     inputs: str | os.PathLike[str] | None = None,
 ) -> Report:
-    """Write `model`, an ONNX file or a frozen GraphDef, to `output` with our operators in place of their patterns.
+    """Write `model`, an ONNX or TensorFlow model, to `output` with our operators in place of their patterns.
 
     `target` is what will read the result: "atc", "onnxruntime" or "tensorflow". `only` and `skip` name operators by
     their functions. With `soc`, only what that chip runs is fused, and nothing that is modelled to lose, unless
@@ -70,7 +70,7 @@ def fuse_with(model: Path, output: Path, options: Options) -> Report:
         fitting = " or ".join(name for name, frameworks in _FRAMEWORKS.items() if framework in frameworks)
         raise ArgumentError(f"{model} is {_KINDS[framework]}, so it can be fused for {fitting}, not for {target}")
     destination = writable(output)
-    if output.exists() and output.samefile(model):
+    if is_part_of(output, model):
         raise ArgumentError(f"{output} is the model itself; fusing cannot be undone, so name another output")
     module = _load(framework)
     rewrite = module.fuse_model if framework == "onnx" else module.fuse_graph_def

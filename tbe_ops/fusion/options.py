@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tbe_ops.core.errors import ArgumentError
 from tbe_ops.core.input_shapes import DeclaredShapes, InputShapes, Shapes, complete_shapes, expected_shapes
+from tbe_ops.fusion.verification import Progress, no_progress
 from tbe_ops.operators.registry import find_operator, operators
 
 DTYPES = ("float16",)
@@ -26,6 +27,7 @@ class Options:
     input_shape: Shapes = field(default_factory=dict)
     dynamic_dims: str | None = None
     inputs: Path | None = None
+    progress: Progress = no_progress  # of verification
     # From `convert`: those that ATC's precision mode allows. The nodes of ours that a model came with must then run.
     roundings: Collection[tuple[str, str]] | None = None
 

@@ -99,7 +99,9 @@ def floor_quotient(size: Size, divisor: Size) -> Size:
 
 @_remembered
 def _is_at_most(a: Size, b: Size) -> bool:
-    return b in getattr(a, "above", ()) or a in getattr(b, "below", ()) or bool((b - a).is_nonnegative)
+    if a == b or b in getattr(a, "above", ()) or a in getattr(b, "below", ()):
+        return True
+    return not (a.is_Symbol and b.is_Symbol) and bool((b - a).is_nonnegative)
 
 
 @_remembered
@@ -129,6 +131,11 @@ def equal(a: Size, b: Size) -> Size:
     are_apart = any(x.is_Integer and x < 0 and y.is_Symbol and y.is_nonnegative for x, y in ((a, b), (b, a)))
     are_apart |= any(x == -1 and y.is_positive for x, y in ((a, b), (b, a)))
     return sympy.Integer(0) if are_apart else any_integer()
+
+
+def agreed(a: Size, b: Size) -> Size:
+    """For two sizes that a node refuses unless they are equal: the one that depends on less."""
+    return b if b.is_Integer or (not a.is_Integer and _is_at_most(b, a)) else a
 
 
 def broadcast(*sizes: Size) -> Size:

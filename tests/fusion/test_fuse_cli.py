@@ -60,7 +60,7 @@ def test_a_wrong_rewrite_fails_verification_and_leaves_nothing(cli, tmp_path, mo
 
 @pytest.mark.parametrize("actual", [[1.0, np.nan], [1.0, 2.1], [1.0]])
 def test_comparison_notices(actual):
-    assert not compare({"y": np.array([1.0, 2.0])}, {"y": np.array(actual)}, 1e-3).passed
+    assert not compare({"y": np.array([1.0, 2.0])}, {"y": np.array(actual)}, tolerance=1e-3).passed
 
 
 def edit(change):

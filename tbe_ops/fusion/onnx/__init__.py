@@ -55,7 +55,8 @@ def fuse_model(path: Path, output: Path, options: Options) -> Report:
         if options.verify:
             from tbe_ops.fusion.onnx import verification
 
-            report.verification = verification.verify(path, draft, max(TOLERANCES[d] for d in selection.dtypes))
+            tolerance = max(TOLERANCES[dtype] for dtype in selection.dtypes)
+            report.verification = verification.verify(path, draft, tolerance, options)
             if not report.verification.passed:
                 raise storage.DiscardedError
     return report

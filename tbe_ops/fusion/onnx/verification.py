@@ -1,151 +1,120 @@
-"""Running the original and the fused model on the same inputs. Our nodes run on this pack's CPU kernels."""
+"""Running the original and the fused ONNX model on the same inputs."""
 
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import onnx
-import onnxruntime
-from onnx.reference import ReferenceEvaluator
-from onnx.reference.op_run import OpRun
 from onnxscript import ir
 
-from tbe_ops.core.declarations import options_from_attributes
-from tbe_ops.core.errors import ToolchainError
-from tbe_ops.fusion.verification import Verification, check_sample_size, compare
-from tbe_ops.operators.registry import Operator, packaged_operators
-from tbe_ops.patterns.onnx.values import DOMAIN, subgraphs
+from tbe_ops.fusion.onnx import reading, storage
+from tbe_ops.fusion.onnx.running import KernelSession, RunError, Session, is_ours, nested
+from tbe_ops.fusion.options import Options
+from tbe_ops.fusion.samples import Feeds, Input, described, samples
+from tbe_ops.fusion.verification import CannotVerifyError, Outputs, Verification, compare, if_large
+from tbe_ops.patterns.onnx.values import attribute
 
-Arrays = Mapping[str, Any]
-
-# For an unknown first size. The dynamo exporter can write nodes that ONNX Runtime runs only at batch 1.
-_BATCHES = (2, 1)
-_LENGTH = 7  # for any other
+_PARTS = 4  # in which the fused model's run is reported
 
 
-def verify(original: Path, fused: Path, tolerance: float) -> Verification:
-    model = ir.load(fused, format="protobuf")
-    model.meta["folder"] = str(fused.parent)
-    inputs, expected = _run_original(original, model.graph)
-    runs = [_run_on_kernels(model, inputs), *([_run(str(fused), inputs)] if model.functions else [])]
-    results = [compare(expected, outputs, tolerance).errors for outputs in runs]
-    return Verification({name: max(errors[name] for errors in results) for name in expected}, tolerance)
+def verify(original: Path, fused: Path, tolerance: float, options: Options | None = None) -> Verification:
+    """Our nodes run on this pack's CPU kernels, and also as local functions if the model has those."""
+    options = options or Options()
+    has_ours = any(is_ours(node) for graph in storage.graphs_in(storage.parse(original)) for node in graph.node)
+    model = storage.deserialize(storage.parse(fused))
+    ir.external_data.set_base_dir(model.graph, fused.absolute().parent)
+    nodes = list(model.graph.all_nodes())
+    size = sum(value.const_value.nbytes for value in model.graph.initializers.values())
 
+    def open_original() -> Session | KernelSession:
+        return KernelSession(reading.load(original), original.parent) if has_ours else Session(str(original))
 
-def _run_original(path: Path, graph: ir.Graph) -> tuple[Arrays, Arrays]:
-    """Inputs that it takes, and its outputs."""
-    for batch in _BATCHES:
-        inputs = _sample_inputs(path, graph, batch)
+    with if_large(options.progress, len(nodes), size)(1 + _PARTS + bool(model.functions)) as start:
+        start("Verifying: running the original")
         try:
-            return inputs, _run(str(path), inputs)
-        except Exception as error:  # ONNX Runtime's exceptions share no other base
-            reason = str(error)
-    shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in inputs.items())
-    raise ToolchainError(f"cannot verify: ONNX Runtime does not run {path} on {shapes}: {reason}")
+            feeds, expected = _run_original(original, open_original, _inputs(model.graph), options)
+        except RunError as error:
+            raise _cannot_run(f"{original}", error, model) from None
+        kernels = KernelSession(model, fused.parent)
+        try:
+            runs = [kernels.run(feeds, _in_parts(start))]
+            if model.functions:
+                start("Verifying: running the fused model's local functions")
+                runs.append(Session(str(fused)).run(feeds))
+        except RunError as error:
+            raise _cannot_run("the fused model", error, model) from None
+
+    def run_again() -> Outputs:
+        session = open_original()
+        session.run(feeds)  # a generator with a seed starts anew in each session
+        return session.run(feeds)
+
+    ours = list(filter(is_ours, nodes))
+    if ours and not kernels.executed:
+        raise CannotVerifyError("these inputs take no branch that has a fused node; give others with --inputs")
+    affected = _outputs_after(model.graph, kernels.executed)
+    result = compare(expected, *runs, tolerance=tolerance, affected=affected, run_again=run_again)
+    idle = [node.name or str(node.outputs[0].name) for node in ours if node not in kernels.executed]
+    unchecked = result.unchecked | dict.fromkeys(idle, "is in a branch that these inputs do not take")
+    return replace(result, unchecked=unchecked, inputs={name: array.shape for name, array in feeds.items()})
 
 
-def _sample_inputs(path: Path, graph: ir.Graph, batch: int) -> dict[str, np.ndarray]:
-    random = np.random.default_rng(0)
-    chosen: dict[str, int] = {}
+def _inputs(graph: ir.Graph) -> list[Input]:
+    def size_of(size: Any) -> int | str | None:
+        return (size if size >= 0 else None) if isinstance(size, int) else size.value
 
-    def size_of(size: Any, axis: int) -> int:
-        if isinstance(size, int) and size >= 0:
-            return size
-        usual, name = _LENGTH if axis else batch, getattr(size, "value", None)
-        terms = [term.strip() for term in name.split("+")] if name else []  # "past_length + length"
-        return sum(int(term) if term.isdigit() else chosen.setdefault(term, usual) for term in terms) or usual
-
-    inputs = {}
-    for value in graph.inputs:
-        if value.is_initializer():
-            continue
-        name = str(value.name)
-        if value.dtype is None or value.shape is None:
-            raise ToolchainError(f"cannot verify: the model does not give the type and rank of its input {name!r}")
-        shape = [size_of(size, axis) for axis, size in enumerate(value.shape)]
-        check_sample_size(path, name, shape)
-        array: np.ndarray
-        if "mask" in name:
-            array = np.ones(shape)
-        elif value.dtype.is_floating_point():
-            array = random.standard_normal(shape)
-        else:  # indices, which must stay within tables of unknown length
-            array = random.integers(10 if name == "input_ids" else 2, size=shape)
-        inputs[name] = np.asarray(array).astype(value.dtype.numpy())
-    return inputs
-
-
-def _run(model: str | bytes, inputs: Arrays) -> dict[str, Any]:
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    return dict(zip((output.name for output in session.get_outputs()), session.run(None, inputs), strict=True))
-
-
-def _run_on_kernels(model: ir.Model, inputs: Arrays) -> dict[str, Any]:
-    """ONNX Runtime cannot call Python, so it runs the stretches between our nodes, and ONNX's evaluator the rest."""
-    kernels = [_kernel(operator, domain) for operator in packaged_operators().values() for domain in ("", DOMAIN)]
-    our_types = {kernel.__name__ for kernel in kernels}
-    values = dict(inputs)
-
-    def array_of(value: Any) -> Any:
-        return values[value.name] if value.name in values else value.const_value.numpy()
-
-    def needs_kernels(node: ir.Node) -> bool:
-        return any(inner.op_type in our_types for inner in _nested([node]))
-
-    for is_ours, group in itertools.groupby(model.graph, needs_kernels):
-        nodes = list(group)
-        inside = set(_nested(nodes))
-        read = [value for node in inside for value in node.inputs if value is not None and value.graph is model.graph]
-        feeds = {str(value.name): array_of(value) for value in read if value.producer() not in inside}
-        made = [value for node in nodes for value in node.outputs]
-        wanted = [str(v.name) for v in made if v.is_graph_output() or not inside.issuperset(v.consumers())]
-        stretch = _model_of(nodes, feeds, wanted, model)
-        if is_ours:
-            values.update(zip(wanted, ReferenceEvaluator(stretch, new_ops=kernels).run(None, feeds), strict=True))
-        elif wanted:
-            values.update(_run(stretch.SerializeToString(), feeds))
-    return {str(value.name): array_of(value) for value in model.graph.outputs}
-
-
-def _nested(nodes: Sequence[ir.Node]) -> Iterator[ir.Node]:
-    for node in nodes:
-        yield node
-        for graph in subgraphs(node):
-            yield from graph.all_nodes()
-
-
-def _model_of(nodes: Sequence[ir.Node], inputs: Arrays, outputs: Sequence[str], whole: ir.Model) -> Any:
-    helper = onnx.helper
-
-    def describe(name: str, array: Any) -> Any:
-        if isinstance(array, list):
-            return helper.make_tensor_sequence_value_info(name, helper.np_dtype_to_tensor_dtype(array[0].dtype), None)
-        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
-
-    graph = helper.make_graph(
-        [ir.serde.serialize_node(node) for node in nodes],
-        "stretch",
-        [describe(name, array) for name, array in inputs.items()],
-        [helper.make_empty_tensor_value_info(name) for name in outputs],
-    )
-    imports = [helper.make_opsetid(domain, version) for domain, version in whole.opset_imports.items()]
-    model = helper.make_model(graph, opset_imports=imports, ir_version=whole.ir_version)
-    onnx.load_external_data_for_model(model, whole.meta["folder"])
-    return model
-
-
-def _kernel(operator: Operator, domain: str) -> type:
-    def run(self: Any, *arrays: Any, **attributes: Any) -> tuple[Any, ...]:
-        options = options_from_attributes(
-            operator.declaration, {name: v.item() if isinstance(v, np.generic) else v for name, v in attributes.items()}
+    return [
+        Input(
+            str(value.name),
+            value.dtype.numpy() if isinstance(value.type, ir.TensorType) else None,
+            None if value.shape is None else list(map(size_of, value.shape)),
         )
-        names = (tensor.name for tensor in operator.declaration.inputs)
-        results = operator.function(**dict(zip(names, arrays, strict=False)), **options)
-        return results if isinstance(results, tuple) else (results,)
+        for value in graph.inputs
+        if not value.is_initializer()
+    ]
 
-    return type(operator.declaration.op_type, (OpRun,), {"op_domain": domain, "_run": run})
+
+def _run_original(
+    path: Path, open_original: Callable[[], Session | KernelSession], inputs: list[Input], options: Options
+) -> tuple[Feeds, Outputs]:
+    """Inputs that it takes, and its outputs."""
+    session, failures = None, []
+    for feeds in samples(path, inputs, options):
+        session = session or open_original()
+        try:
+            return feeds, session.run(feeds)
+        except RunError as error:
+            failures.append(f"{str(error).strip()} (on {described(feeds)}; give others with --input-shape or --inputs)")
+    raise RunError(failures[0])
+
+
+def _cannot_run(what: str, error: RunError, model: ir.Model) -> CannotVerifyError:
+    graph = model.graph
+    dtypes = [value.dtype for value in (*graph.inputs, *graph.outputs, *graph.initializers.values())]
+    dtypes += [attribute(node, "to") for node in graph.all_nodes() if node.op_type == "Cast"]
+    if ir.DataType.BFLOAT16 in dtypes:
+        return CannotVerifyError(
+            f"ONNX Runtime does not run {what} on the CPU, as it has bfloat16 tensors; "
+            "verify a float32 or float16 export instead"
+        )
+    return CannotVerifyError(f"ONNX Runtime does not run {what}: {error}")
+
+
+def _in_parts(start: Callable[[str], None]) -> Callable[[float], None]:
+    started = 0
+
+    def report(done: float) -> None:
+        nonlocal started
+        while started <= done * _PARTS:
+            start(f"Verifying: running the fused model, from {100 * started // _PARTS}% of its nodes")
+            started += 1
+
+    return report
+
+
+def _outputs_after(graph: ir.Graph, nodes: set[ir.Node]) -> set[str]:
+    reached: set[ir.Value | None] = set()
+    for node in graph:
+        if any(inner in nodes or not reached.isdisjoint(inner.inputs) for inner in nested([node])):
+            reached.update(node.outputs)
+    return {str(value.name) for value in graph.outputs if value in reached}

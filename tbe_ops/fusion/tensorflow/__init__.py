@@ -1,5 +1,6 @@
 """Fusion of frozen TensorFlow GraphDefs."""
 
+import copy
 from pathlib import Path
 
 from tbe_ops.core.errors import ArgumentError
@@ -13,11 +14,11 @@ from tbe_ops.fusion.tensorflow.already_fused import FusedGraphDef
 from tbe_ops.fusion.tensorflow.graph_def import (
     drop_idle_control_edges,
     input_shapes,
-    read,
     read_inputs,
     sinks,
 )
 from tbe_ops.fusion.tensorflow.nodes import rewrite
+from tbe_ops.fusion.tensorflow.reading import read, unsearched
 from tbe_ops.fusion.tensorflow.stand_ins import import_with_our_nodes
 from tbe_ops.fusion.tensorflow.verify import compare_graphs
 from tbe_ops.fusion.verification import TOLERANCES
@@ -32,7 +33,7 @@ def fuse_graph_def(model: Path, output: Path, options: Options) -> Report:
     if fused.ours:
         report.fused, report.inputs = fused.counts(), fused.input_shapes()
         report.warnings += check_fused_model(model, fused, report.inputs, options)
-    kept = sinks(graph_def)
+    kept, original = sinks(graph_def), copy.deepcopy(graph_def) if options.verify else None
     drop_idle_control_edges(graph_def)
     try:
         graph = import_with_our_nodes(graph_def, model)
@@ -47,12 +48,12 @@ def fuse_graph_def(model: Path, output: Path, options: Options) -> Report:
     if fused.ours and not fusions:
         raise AlreadyFusedError(model, report, fused)
     selection.explain(report)
-    if graph_def.library.function:
-        report.warnings.append(f"the graph's {len(graph_def.library.function)} library functions were not searched")
+    report.warnings += unsearched(graph_def)
     rewrite(graph_def, fusions, kept, options.soc if options.target == "atc" else None)
     report.fused = FusedGraphDef(model, graph_def).counts()
-    if options.verify:
-        report.verification = compare_graphs(model, graph_def, max(TOLERANCES[dtype] for dtype in selection.dtypes))
+    if original is not None:
+        tolerance = max(TOLERANCES[dtype] for dtype in selection.dtypes)
+        report.verification = compare_graphs(model, original, graph_def, tolerance, options)
         if not report.verification.passed:
             return report
     with replacing(output) as draft:

@@ -1,7 +1,8 @@
 """Reading a frozen GraphDef, and the edits that do not depend on our operators."""
 
+import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TypeAlias
 
@@ -10,6 +11,7 @@ from google.protobuf.message import DecodeError
 
 from tbe_ops.core.declarations import UNKNOWN
 from tbe_ops.core.errors import ArgumentError
+from tbe_ops.fusion.tensorflow.side_effects import never_loaded
 
 GraphDef: TypeAlias = tf.compat.v1.GraphDef
 NodeDef: TypeAlias = tf.compat.v1.NodeDef
@@ -18,7 +20,7 @@ _VARIABLES = {"Variable", "VariableV2", "VarHandleOp", "ReadVariableOp"}
 _FREEZE = "freeze it with convert_variables_to_constants_v2 and save the result's GraphDef in binary form"
 
 
-def read(model: Path) -> GraphDef:
+def read_frozen(model: Path) -> GraphDef:
     try:
         graph_def = GraphDef.FromString(model.read_bytes())
     except DecodeError as error:
@@ -30,6 +32,14 @@ def read(model: Path) -> GraphDef:
         if node.op in _VARIABLES or is_handle:
             raise ArgumentError(f"{model} is not frozen, since {node.name} is a variable; {_FREEZE}")
     return graph_def
+
+
+def check_loadable(graph_def: GraphDef, model: Path) -> None:
+    if node := never_loaded(graph_def):
+        raise ArgumentError(
+            f"{model} has a {node.op} node, {node.name}, which calls foreign code or writes files; "
+            "export the model with standard operators"
+        )
 
 
 def import_graph(graph_def: GraphDef, model: Path) -> tf.Graph:
@@ -88,6 +98,29 @@ def drop_idle_control_edges(graph_def: GraphDef) -> None:
                 ready.append(name)
     for node in graph_def.node:
         node.input[:] = [name for name in node.input if not (name.startswith("^") and name[1:] in idle)]
+
+
+def with_names(graph_def: GraphDef, inputs: Mapping[str, str], outputs: Mapping[str, tuple[str, int]]) -> GraphDef:
+    """Rename the placeholders in `inputs`, and end the graph in a node for each output: a tensor and its dtype."""
+    taken = {node.name for node in graph_def.node}
+
+    def free(name: str, among: Collection[str]) -> str:
+        while name in among:
+            name += "_"
+        return name
+
+    wanted: dict[str, str] = {}
+    for old, name in (*inputs.items(), *((f":{name}", name) for name in outputs)):  # no node's name has a colon
+        wanted[old] = free(re.sub(r"[^\w./-]|^(?=[_/-])", "x", name, flags=re.ASCII), wanted.values())
+    taken |= {*wanted.values()}
+    renamed = {name: free(name, taken) for name in wanted.values()} | wanted
+    for name, (tensor, dtype) in outputs.items():
+        graph_def.node.add(name=f":{name}", op="Identity", input=[tensor]).attr["T"].type = dtype
+    for node in graph_def.node:
+        node.name = renamed.get(node.name, node.name)
+        node.input[:] = [each.replace(old := node_name(each), renamed.get(old, old), 1) for each in node.input]
+    drop_dead_nodes(graph_def, [wanted[f":{name}"] for name in outputs])
+    return graph_def
 
 
 def drop_dead_nodes(graph_def: GraphDef, outputs: Collection[str]) -> None:

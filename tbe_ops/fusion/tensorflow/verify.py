@@ -1,5 +1,7 @@
-"""Running the original graph and the fused one on the same random inputs."""
+"""Running the original graph and the fused one on the same inputs."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -8,32 +10,68 @@ import numpy as np
 import tensorflow as tf
 
 from tbe_ops.core.errors import ArgumentError
-from tbe_ops.fusion.tensorflow.graph_def import GraphDef, import_graph, read, read_inputs, sinks
-from tbe_ops.fusion.verification import Verification, check_sample_size, compare
+from tbe_ops.fusion.options import Options
+from tbe_ops.fusion.samples import Feeds, Input, described, samples
+from tbe_ops.fusion.tensorflow.graph_def import GraphDef, import_graph, read_inputs, sinks
+from tbe_ops.fusion.tensorflow.sessions import first_cause, plain_session
+from tbe_ops.fusion.tensorflow.side_effects import all_nodes, never_run
+from tbe_ops.fusion.verification import CannotVerifyError, Outputs, Verification, compare, if_large
+from tbe_ops.patterns.graph import OUR_TYPES
 
-_UNKNOWN_BATCH, _UNKNOWN_LENGTH = 2, 7
-_PREFIX = "model"
 _NESTING = {"Enter": 1, "Switch": 1, "Merge": -1, "Exit": -2}
 
 
-def compare_graphs(model: Path, fused: GraphDef, tolerance: float) -> Verification:
-    original = read(model)
-    graph = import_graph(original, model)
-    generator = np.random.default_rng(0)
-    feeds = {tensor.op.name: _sample(tensor, generator, model) for tensor in read_inputs(graph)}
-    unread = sinks(original)
-    outputs = [tensor.name for op in _always_run(graph) if op.name in unread for tensor in op.outputs]
+def compare_graphs(
+    model: Path, original: GraphDef, fused: GraphDef, tolerance: float, options: Options
+) -> Verification:
+    if node := never_run(original):
+        raise CannotVerifyError(
+            f"{model} has a {node.op} node, {node.name}, which reaches outside the graph and so is never run; "
+            "fuse it without verifying"
+        )
+    with if_large(options.progress, len(original.node), original.ByteSize())(3) as start:
+        start("Verifying: loading our nodes into TensorFlow")
+        import_module("tbe_ops.tensorflow")  # this takes a C++ compiler, which fusing alone does not
+        start("Verifying: running the original")
+        graph, unread = _seeded(original, model), sinks(original)
+        outputs = [tensor.name for op in _always_run(graph) if op.name in unread for tensor in op.outputs]
+        feeds, expected = _run_original(model, graph, outputs, options)
+        start("Verifying: running the fused graph")
+        fused_graph = _seeded(fused, model)
+        try:
+            actual = _run(fused_graph, feeds, outputs)
+        except tf.errors.OpError as error:
+            raise CannotVerifyError(f"TensorFlow does not run the fused graph: {first_cause(error)}") from error
+    reached = _after_our_nodes(fused_graph)
+    affected = [name.removesuffix(":0") for name in outputs if name.partition(":")[0] in reached]
+    result = compare(
+        expected, actual, tolerance=tolerance, affected=affected, run_again=lambda: _run(graph, feeds, outputs)
+    )
+    return replace(result, inputs={name: array.shape for name, array in feeds.items()})
+
+
+def _run_original(model: Path, graph: tf.Graph, outputs: list[str], options: Options) -> tuple[Feeds, Outputs]:
+    """Inputs that it takes, and its outputs."""
+    inputs = [
+        Input(
+            tensor.op.name,
+            np.dtype(tensor.dtype.as_numpy_dtype) if tensor.dtype.is_numpy_compatible else None,
+            None if tensor.shape.rank is None else tensor.shape.as_list(),
+        )
+        for tensor in read_inputs(graph)
+    ]
+    failures = []
     try:
-        expected = _run(original, feeds, outputs)
-    except tf.errors.OpError as error:
-        shapes = ", ".join(f"{name} {value.shape}" for name, value in feeds.items())
-        cause = error.message.partition("\n\t [[")[0].strip().rpartition("\n")[2]  # between two stack traces
-        raise ArgumentError(
-            f"{model} does not run on random inputs ({shapes}): {cause}; "
-            "freeze it with known sizes, or fuse it without verifying"
-        ) from error
-    import_module("tbe_ops.tensorflow")  # registers our nodes, which takes a C++ compiler that fusing alone does not
-    return compare(expected, _run(fused, feeds, outputs), tolerance)
+        for feeds in samples(model, inputs, options):
+            try:
+                return feeds, _run(graph, feeds, outputs)
+            except tf.errors.OpError as error:
+                failures.append(f"{model} does not run on these inputs ({described(feeds)}): {first_cause(error)}")
+    except CannotVerifyError as error:
+        raise ArgumentError(str(error)) from None
+    raise ArgumentError(
+        f"cannot verify: {failures[0]}; give others with --input-shape or --inputs, or fuse it without verifying"
+    )
 
 
 def _always_run(graph: tf.Graph) -> list[tf.Operation]:
@@ -47,37 +85,28 @@ def _always_run(graph: tf.Graph) -> list[tf.Operation]:
     return [op for op in graph.get_operations() if depths[op.name] <= 0 and op.type != "Placeholder"]
 
 
-def _run(graph_def: GraphDef, feeds: dict[str, np.ndarray], outputs: list[str]) -> dict[str, np.ndarray]:
-    """The values of the named tensors, given those of the named placeholders."""
-    runnable = GraphDef()
-    runnable.CopyFrom(graph_def)
-    for node in runnable.node:
-        if "seed" in node.attr:  # both graphs must draw the same numbers
+def _after_our_nodes(graph: tf.Graph) -> set[str]:
+    pending, reached = [op for op in graph.get_operations() if op.type in OUR_TYPES], set()
+    while pending:
+        if (op := pending.pop()).name not in reached:
+            reached.add(op.name)
+            pending += [reader for tensor in op.outputs for reader in tensor.consumers()]
+    return reached
+
+
+def _seeded(graph_def: GraphDef, model: Path) -> tf.Graph:
+    """Both graphs must draw the same numbers."""
+    copy = GraphDef()
+    copy.CopyFrom(graph_def)
+    for node in all_nodes(copy):
+        if "seed" in node.attr:
             node.attr["seed"].i = 1
-    with tf.Graph().as_default() as graph:
-        tf.graph_util.import_graph_def(runnable, name=_PREFIX)
-    config = tf.compat.v1.ConfigProto(allow_soft_placement=True, device_count={"GPU": 0})
-    config.graph_options.rewrite_options.disable_meta_optimizer = True  # the nodes as written, not Grappler's fusions
-    with tf.compat.v1.Session(graph=graph, config=config) as session:
-        values = session.run(
-            {name: f"{_PREFIX}/{name}" for name in outputs},
-            {f"{_PREFIX}/{name}:0": value for name, value in feeds.items()},
-        )
-    return {name.removesuffix(":0"): np.asarray(value) for name, value in values.items()}
+    return import_graph(copy, model)
 
 
-def _sample(tensor: tf.Tensor, generator: np.random.Generator, model: Path) -> Any:
-    dtype = tensor.dtype
-    if tensor.shape.rank is None or not (dtype.is_floating or dtype.is_integer or dtype.is_bool):
-        raise ArgumentError(
-            f"{model}: cannot make up a value for {tensor.op.name}, a {dtype.name} of shape {tensor.shape}; "
-            "fuse it without verifying"
-        )
-    shape = [
-        size if size is not None else _UNKNOWN_LENGTH if axis else _UNKNOWN_BATCH
-        for axis, size in enumerate(tensor.shape)
-    ]
-    check_sample_size(model, tensor.op.name, shape)
-    # 0 and 1 are valid as token ids, as segment ids and in a mask.
-    values = generator.standard_normal(shape) if dtype.is_floating else generator.random(shape) < 0.75
-    return np.asarray(values).astype(dtype.as_numpy_dtype)
+def _run(graph: tf.Graph, feeds: Feeds, outputs: Sequence[str]) -> dict[str, Any]:
+    """The values of the named tensors, or None for what is no array, given those of the named placeholders."""
+    fetched = {name: name for name in outputs if graph.get_tensor_by_name(name).dtype.is_numpy_compatible}
+    with plain_session(graph) as session:
+        values = session.run(fetched, {f"{name}:0": value for name, value in feeds.items()})
+    return {name.removesuffix(":0"): np.asarray(values[name]) if name in values else None for name in outputs}

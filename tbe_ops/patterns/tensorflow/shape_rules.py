@@ -146,7 +146,8 @@ def _einsum(node: Node) -> _Found:
         remaining = iter(shape)
         for label in labels:
             own = tuple(itertools.islice(remaining, len(shape) - len(labels) + 1 if label == "." else 1))
-            found[label] = broadcast_shapes(found.get(label, ()), own)
+            known = found.get(label, own)
+            found[label] = broadcast_shapes(known, own) if label == "." else tuple(map(sizes.agreed, known, own))
     return [size for label in result for size in found.get(label, ())]
 
 
