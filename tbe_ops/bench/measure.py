@@ -95,7 +95,8 @@ def measure(case: Workload, peers: Sequence[str], rounds: int, peak_gflops: floa
 
 
 def first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
+    """One that ends in a colon goes on, as those of torch.compile do."""
+    return f"{type(error).__name__}: {str(error).strip()}".replace(":\n", ": ").partition("\n")[0]
 
 
 def _ours(case: Workload, inputs: NamedArrays, format: str) -> Formulation:
