@@ -29,7 +29,9 @@ def __dir__() -> list[str]:
 
 @functools.lru_cache(None)
 def _cases() -> dict[str, Any]:
-    return json.loads(Path(__file__).with_name(CASES_FILE).read_bytes())
+    """The pack's own copy has none, but is asked too: pickle, for one, looks for names in every loaded module."""
+    path = Path(__file__).with_name(CASES_FILE)
+    return json.loads(path.read_bytes()) if path.exists() else {}
 
 
 @functools.lru_cache(None)

@@ -79,6 +79,11 @@ def test_every_case_is_a_combination_that_the_chip_lists(vendor, chip):
         ), entry["case_name"]
 
 
+def test_golden_without_its_cases_can_be_searched_like_any_module():
+    golden = importlib.import_module("tbe_ops.deploy.golden")
+    assert not hasattr(golden, "silu") and dir(golden) == []
+
+
 def test_golden_stands_alone_on_canns_python(vendor):
     paths = [vendor / "testcases/ascend910b/golden.py", *vendor.glob("testcases/references/*.py")]
     nodes = [node for path in paths for node in ast.walk(ast.parse(path.read_text(), feature_version=(3, 8)))]
