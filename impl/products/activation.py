@@ -59,9 +59,9 @@ class Activation:
         for coefficient, factor in zip(lower, factors):
             tik.vadds(FLOAT32_LANES, series, series, -coefficient, repeats, *_UNARY_STRIDES)
             tik.vmul(FLOAT32_LANES, series, series, factor, repeats, *_BINARY_STRIDES)
+        for source in sources[1:]:  # as early as there is room, so that the next values may load
+            tik.vconv(FLOAT32_LANES, "", squares, source, repeats, *_WIDENING_STRIDES)
+            tik.vmul(FLOAT32_LANES, x, x, squares, repeats, *_BINARY_STRIDES)
         tik.vexp(FLOAT32_LANES, series, series, repeats, *_UNARY_STRIDES)
         tik.vadds(FLOAT32_LANES, series, series, 1.0, repeats, *_UNARY_STRIDES)
         tik.vdiv(FLOAT32_LANES, x, x, series, repeats, *_BINARY_STRIDES)
-        for source in sources[1:]:
-            tik.vconv(FLOAT32_LANES, "", squares, source, repeats, *_WIDENING_STRIDES)
-            tik.vmul(FLOAT32_LANES, x, x, squares, repeats, *_BINARY_STRIDES)

@@ -8,7 +8,7 @@ stage runs once for a panel, which is then multiplied by each tile of columns, a
 
 The leading tiles of a panel, as many as L0C holds, follow the stage chunk by chunk. With a ring only the first panel
 needs that: each later one is computed while the one before it is multiplied. With both Vector cores, cores that
-have the same rows may instead compute a share of their first panel each, and meet at a barrier.
+have the same rows may instead share one ring: each computes a part of every panel, and they meet at a barrier.
 """
 
 from __future__ import annotations
@@ -49,7 +49,6 @@ class Memory(NamedTuple):
     bias: Tensor | None
     y: Tensor
     ring: list[Tensor]
-    shared: list[Tensor]  # first panels that several cores compute together, if any may
     relay: list[Tensor]  # on split cores, takes finished tiles from the Cube core to the Vector cores
     partial: list[Tensor]  # a panel's sums over the segments so far, if there are several
 
@@ -72,12 +71,11 @@ def build_kernel(problem: Problem, tiles: Tiles, kernel_name: str) -> None:
         bias=program.argument("bias", problem.bias_dtype) if problem.bias_dtype else None,
         y=program.argument("y", problem.out_dtype),
         ring=workspaces("ring", "float16", round_up(problem.depth, SIDE), 2 if tiles.uses_ring else 0),
-        shared=workspaces("shared", "float16", round_up(problem.depth, SIDE) // 2, 1 if may_share else 0),
         relay=workspaces("relay", tile_dtype(problem, tiles), relay_width, 1 if problem.is_split else 0),
         partial=workspaces("partial", "float32", partial_width, 1 if segment_count(problem, tiles) > 1 else 0),
     )
     with program.on_each_core() as core:
-        Core(program, problem, tiles, memory, core).run()
+        Core(program, problem, tiles, memory, core).run(may_share)
     inputs = [tensor for tensor in (*memory.inputs, memory.w, memory.bias) if tensor is not None]
     program.build(kernel_name, inputs, [memory.y])
 
@@ -105,7 +103,9 @@ class Core:
     def __init__(self, program: Program, problem: Problem, tiles: Tiles, memory: Memory, core: Integer) -> None:
         self._program, self._problem, self._tiles = program, problem, tiles
         (all_rows,), (_, row_parts, column_parts, self._sharers) = program.sizes, program.choices
-        rows = Division(program, Span(0, all_rows), row_parts).part(core // column_parts)
+        row_ranges = Division(program, Span(0, all_rows), row_parts)
+        rows = row_ranges.part(core // column_parts)
+        self._most_panels = ceil_div(row_ranges.part(0).length, tiles.panel_rows)  # of any core
         columns = Division(program, Span(0, problem.columns), column_parts).part(core % column_parts)
         self._panels = Division(program, rows, ceil_div(rows.length, tiles.panel_rows))
         self._column_tiles = Division(program, columns, ceil_div(columns.length, tiles.tile_columns))
@@ -121,13 +121,12 @@ class Core:
         def buffers(name: str, dtype: str, length: int, scope: str, count: int = 2) -> list[Tensor]:
             return [program.buffer(f"{name}_{side}", dtype, length, scope) for side in range(count)]
 
-        def own_parts(workspaces: list[Tensor]) -> list[Place]:
-            return [Place(each, core * (each.shape[0] // platform.get_soc_spec("CORE_NUM"))) for each in workspaces]
+        def parts(workspaces: list[Tensor], owner: Integer) -> list[Place]:
+            return [Place(each, owner * (each.shape[0] // platform.get_soc_spec("CORE_NUM"))) for each in workspaces]
 
-        self._slots, self._relay, self._partial = map(own_parts, (memory.ring, memory.relay, memory.partial))
-        panel_start = core // column_parts * (tiles.panel_rows * round_up(problem.depth, SIDE))
-        self._shared, self._share = [Place(each, panel_start) for each in memory.shared], core % column_parts
-        self._reads_shared = program.let(0)
+        self._share = program.let(core % self._sharers)
+        self._slots = parts(memory.ring, program.let(core - self._share))
+        self._relay, self._partial = parts(memory.relay, core), parts(memory.partial, core)
         self._direct_rows = 0 if problem.bias_dtype or problem.columns % SIDE else 1  # of a panel that needs no relay
         tile_length = tiles.panel_rows * tiles.tile_columns
         self._sums = buffers("sums", "float32", tile_length, tik.scope_cc, accumulator_count(tiles))
@@ -137,96 +136,123 @@ class Core:
         else:
             self._left = buffers("panel", "float16", tiles.panel_rows * self._segment_depth, tik.scope_cbuf, count=1)
 
-    def run(self) -> None:
+    def run(self, may_share: bool) -> None:
         if self._tiles.uses_ring:
-            self._run_through_ring()
+            self._run_through_ring(may_share)
         else:
             self._run_in_l1()
 
     def _run_in_l1(self) -> None:
-        program, home = self._program, Place(self._left[0], 0)
+        """With two accumulators a tile leaves piece by piece during the next, so that the weight never waits long."""
+        program, home, tiles = self._program, Place(self._left[0], 0), self._column_tiles
+        lag = len(self._sums) - 1
         with program.loop(0, self._panels.count) as index, program.loop(0, self._segment_count) as segment:
             panel = self._panels.part(index)
             self._lead(panel, home, segment)
-            for tile_index, place in program.in_turn(self._column_tiles.count, range(len(self._sums))):
-                tile = self._column_tiles.part(tile_index)
-                with program.tik.if_scope(tile_index >= len(self._sums)):
-                    self._follow(place, panel, home, segment, tile)
-                partial = None
-                for tensor, start in self._partial:
-                    partial = Place(tensor, start + tile_index * (self._tiles.panel_rows * MAX_TILE_COLUMNS))
-                self._epilogue.run(Place(self._sums[place], 0), panel, tile, segment, partial)
+            for number, place in program.in_turn(tiles.count + lag, range(len(self._sums))):
+                finished, gone = (self._sums[place - lag], number - lag, panel, segment), program.let(0)
+                with program.tik.if_scope(tik.all(number > lag, number < tiles.count)):
+                    tile = tiles.part(number)
+                    for chunk, offset, side in self._chunks(segment, place):
+                        self._multiply(self._sums[place], self._at(home, offset), side, panel, chunk, tile, offset == 0)
+                        if lag:
+                            self._finish(*finished, Span(gone, SIDE))
+                            gone.set_as(gone + SIDE)
+                with program.tik.if_scope(number >= lag):
+                    self._finish(*finished, Span(gone, panel.length))
 
-    def _run_through_ring(self) -> None:
-        program, tile_count = self._program, self._column_tiles.count
+    def _finish(self, sums: Tensor, number: Integer, panel: Span, segment: Integer, rows: Span) -> None:
+        """Take some rows of the tile with this number out of L0C."""
+        partial = None
+        for tensor, start in self._partial:
+            partial = Place(tensor, start + number * (self._tiles.panel_rows * MAX_TILE_COLUMNS))
+        self._epilogue.run(Place(sums, 0), panel, self._column_tiles.part(number), rows, segment, partial)
+
+    def _run_through_ring(self, may_share: bool) -> None:
+        program, panels = self._program, self._panels
+        with program.tik.if_scope(panels.count > 0):
+            with program.tik.if_scope(self._sharers == 1):
+                self._lead(panels.part(0), self._slots[0], 0)
+            if may_share:
+                with program.tik.else_scope():
+                    self._compute_share(panels.part(0), self._slots[0], 0, 1)
+        for index, (slot, next_slot) in program.in_turn(self._most_panels, [self._slots, self._slots[::-1]]):
+            if may_share:  # past it, this slot is full and nobody reads the next. Every core passes it equally often
+                with program.tik.if_scope(self._sharers > 1):
+                    program.tik.block_barrier_all()
+            with program.tik.if_scope(index < panels.count):
+                self._run_panel(index, slot, next_slot)
+
+    def _run_panel(self, index: Integer, slot: Place, next_slot: Place) -> None:
+        """Multiply the panel in one slot of the ring, and meanwhile fill the other."""
+        program, panel, tile_count = self._program, self._panels.part(index), self._column_tiles.count
         batch = program.let(_batch(self._problem, self._tiles))
         with program.tik.if_scope(tile_count < TILES_TO_BATCH):
             batch.set_as(len(self._sums))
         batches = program.let(ceil_div(tile_count, batch))
         shares = program.minimum(batches, MOST_SHARES)
-        for shared in self._shared:
-            with program.tik.if_scope(self._sharers > 1):
-                self._compute_share(self._panels.part(0), shared, self._share, self._sharers)
-                self._reads_shared.set_as(1)
-            program.tik.block_barrier_all()
-        with program.tik.if_scope(tik.all(self._panels.count > 0, self._sharers == 1)):
-            self._lead(self._panels.part(0), self._slots[0], 0)
-        for index, (slot, next_slot) in program.in_turn(self._panels.count, [self._slots, self._slots[::-1]]):
-            panel = self._panels.part(index)
-            with program.loop(0, batches) as batch_index:
-                first = program.let(batch_index * batch)
-                count = program.minimum(tile_count - first, batch)
-                for number, place in program.in_turn(count, range(len(self._sums))):
-                    tile = self._column_tiles.part(first + number)
-                    with program.tik.if_scope(tik.any(index > 0, self._sharers > 1, first + number >= len(self._sums))):
-                        self._follow(place, panel, slot, 0, tile)
-                    self._empty(self._sums[place], number, panel, tile)
-                # The Vector unit works in order. This share comes first, so that it does not wait for the tiles.
-                with program.tik.if_scope(index + 1 < self._panels.count):
-                    self._compute_share(self._panels.part(index + 1), next_slot, batch_index, shares)
-                if self._relay:
-                    with program.tik.if_scope(panel.length != self._direct_rows), program.loop(0, count) as number:
-                        self._epilogue.run(self._relayed(number), panel, self._column_tiles.part(first + number))
-            self._reads_shared.set_as(0)
+        with program.loop(0, batches) as batch_index:
+            first = program.let(batch_index * batch)
+            count = program.minimum(tile_count - first, batch)
+            for number, place in program.in_turn(count, range(len(self._sums))):
+                tile = self._column_tiles.part(first + number)
+                with program.tik.if_scope(tik.any(index > 0, self._sharers > 1, first + number >= len(self._sums))):
+                    for chunk, offset, side in self._chunks(0, place):
+                        left = self._in_l1(self._at(slot, offset), side, panel, chunk)
+                        self._multiply(self._sums[place], left, side, panel, chunk, tile, offset == 0)
+                self._empty(self._sums[place], number, panel, tile)
+            # The Vector unit works in order. This share comes first, so that it does not wait for the tiles.
+            with program.tik.if_scope(tik.all(index + 1 < self._panels.count, batch_index < shares)):
+                self._compute_share(self._panels.part(index + 1), next_slot, batch_index, shares)
+            if self._relay:
+                with program.tik.if_scope(panel.length != self._direct_rows), program.loop(0, count) as number:
+                    self._epilogue.run(self._relayed(number), panel, self._column_tiles.part(first + number))
 
     def _lead(self, panel: Span, home: Place, segment: Integer) -> None:
         """Compute the panel, and from it a tile in each accumulator."""
-        tiles = self._column_tiles
+        program, tiles = self._program, self._column_tiles
+        has_two = program.minimum(tiles.count, len(self._sums)) - 1
+        half_rows = program.let(round_up(ceil_div(panel.length, 2), self._prologue.piece_rows))
         for chunk, offset, side in self._chunks(segment):
-            self._prologue.run(panel, chunk, self._at(home, offset))
-            left = self._in_l1(self._at(home, offset), side, panel, chunk)
-            # The weight's buffers take turns: by tile if there are two, and else by chunk.
-            with self._program.tik.if_scope(self._program.minimum(tiles.count, len(self._sums)) == 1):
-                self._multiply(self._sums[0], left, side, panel, chunk, tiles.part(0), offset == 0)
+            target = self._at(home, offset)
+            # Where one pipe loads both, the stage would run dry behind two loads of the weight. So they alternate.
+            with program.loop(0, 2) as half:
+                top = program.minimum(half * half_rows, panel.length)
+                rows = Span(panel.start + top, program.minimum(panel.length - top, half_rows))
+                self._prologue.run(rows, chunk, Place(target.tensor, target.start + top * SIDE))
+                # The weight's buffers take turns: by tile if there are two, and else by chunk.
+                for place, right in enumerate(self._right):
+                    with program.tik.if_scope(tik.all(half == place, has_two >= int(place != side))):
+                        self._weight.load(right, chunk, tiles.part(place * has_two))
+            left = self._in_l1(target, side, panel, chunk)
+            with program.tik.if_scope(has_two == 0):
+                self._cube.multiply(self._sums[0], left, self._right[side], panel, chunk, tiles.part(0), offset == 0)
             if len(self._sums) > 1:
-                with self._program.tik.else_scope():
-                    for place, sums in enumerate(self._sums):
-                        self._multiply(sums, left, place, panel, chunk, tiles.part(place), offset == 0)
-
-    def _follow(self, place: int, panel: Span, home: Place, segment: Integer, tile: Span) -> None:
-        """One more tile, from a panel that is ready."""
-        for chunk, offset, side in self._chunks(segment):
-            for shared in self._shared:
-                with self._program.tik.if_scope(self._reads_shared == 1):
-                    self._in_l1(self._at(shared, offset), side, panel, chunk)
-            with self._program.tik.if_scope(self._reads_shared == 0):
-                left = self._in_l1(self._at(home, offset), side, panel, chunk)
-            self._multiply(self._sums[place], left, side, panel, chunk, tile, offset == 0)
+                with program.tik.else_scope():
+                    for place, (sums, right) in enumerate(zip(self._sums, self._right)):
+                        self._cube.multiply(sums, left, right, panel, chunk, tiles.part(place), offset == 0)
 
     def _compute_share(self, panel: Span, slot: Place, share: Integer, shares: Integer) -> None:
-        """One of `shares` parts of a panel's chunks."""
+        """One of `shares` parts of those chunks of a panel that fall to this core."""
+        part, parts = self._share * shares + share, self._sharers * shares
         for chunk, offset, _ in self._chunks(0, sides=1):
-            with self._program.tik.if_scope(offset * shares // self._problem.depth == share):
+            with self._program.tik.if_scope(offset * parts // self._problem.depth == part):
                 self._prologue.run(panel, chunk, self._at(slot, offset))
 
-    def _chunks(self, segment: Integer, sides: int = 2) -> Iterator[tuple[Span, Integer, int]]:
-        """Each chunk of a segment of K, with its offset in the segment and its side of the doubled buffers."""
+    def _chunks(self, segment: Integer, place: int = 0, sides: int = 2) -> Iterator[tuple[Span, Integer, int]]:
+        """Each chunk of a segment of K, with its offset in the segment and its side of the doubled buffers.
+
+        After an odd number of chunks, the tile in the second `place` begins on the second side, which is free first.
+        """
         program, depth = self._program, self._problem.depth
         start = program.let(segment * self._segment_depth)
         length = program.minimum(depth - start, self._segment_depth)
         if depth >= CHUNK_DEPTH:
-            for index, side in program.in_turn(length // CHUNK_DEPTH, range(sides)):
-                yield Span(program.let(start + index * CHUNK_DEPTH), CHUNK_DEPTH), index * CHUNK_DEPTH, side
+            skipped = program.let(place * ceil_div(length, CHUNK_DEPTH) % 2)
+            for turn, side in program.in_turn(skipped + length // CHUNK_DEPTH, range(sides)):
+                offset = program.let((turn - skipped) * CHUNK_DEPTH)
+                with program.tik.if_scope(offset >= 0):
+                    yield Span(program.let(start + offset), CHUNK_DEPTH), offset, side
         whole, rest = divmod(depth, CHUNK_DEPTH)
         if rest:
             with program.tik.if_scope(start + length == depth):

@@ -27,6 +27,7 @@ _ROWS_TO_HIDE_WEIGHT = 80
 # With so many panels for every core, splitting N would only repeat the stage in front.
 _PANELS_TO_FILL = 3
 _RING_STORE_CYCLES = 14  # for a fractal, at a core's share of HBM
+_BARRIER_CYCLES = 5000  # in which the pipes drain and fill again
 
 
 class Problem(NamedTuple):
@@ -59,10 +60,11 @@ class Problem(NamedTuple):
         """Its name in a tuning file."""
         weight = ("FRACTAL_NZ" if self.is_fractal else "ND") + ("-transposed" if self.transpose_w else "")
         sizes = f"{platform.get_soc_spec('FULL_SOC_VERSION')} K={self.depth} N={self.columns} w={weight}"
+        variant = " vector_cores=1" if self.is_split and self.vector_cores == 1 else ""
         if self.is_gated:
-            return f"FusedGatedMatMul {sizes} activation={self.activation}"
+            return f"FusedGatedMatMul {sizes} activation={self.activation}{variant}"
         approximate = next(name for name, activation in GELU_FORMS.items() if activation == self.activation)
-        return f"FusedGeluMatMul {sizes} approximate={approximate}"
+        return f"FusedGeluMatMul {sizes} approximate={approximate}{variant}"
 
 
 class Tiles(NamedTuple):
@@ -128,7 +130,7 @@ def choose_tiles(problem: Problem) -> Tiles:
 def host_tiling(problem: Problem, tiles: Tiles) -> HostTiling:
     """The flowtable is [M, cores, parts of M, parts of N, sharers]. Each core has one part of each.
 
-    So many cores share the work on their first panel: all that have the same rows, or one alone.
+    So many cores share a ring, and the work of filling it: all that have the same rows, or one alone.
     """
     cores = platform.get_soc_spec("CORE_NUM")
     strips = ceil_div(problem.columns, SIDE)
@@ -160,10 +162,13 @@ def _cycles(problem: Problem, tiles: Tiles, fractals: int, strips: int, sharers:
         + (height * _RING_STORE_CYCLES if tiles.uses_ring else 0)
         + (tile_count - leading) * tile
     )
-    later = max(stage, tile_count * tile) if tiles.uses_ring else first
+    from_l2 = 4.7 * (tile_count * (width + height) + height * len(problem.inputs) / sharers)
+    later = max(stage, tile_count * tile, from_l2) if tiles.uses_ring else first
     if sharers > 1:
         chunks = ceil_div(problem.depth, CHUNK_DEPTH)
-        first = stage * ceil_div(chunks, sharers) / chunks + tile_count * tile
+        stage *= ceil_div(chunks, sharers) / chunks
+        first = stage + tile_count * tile
+        later = max(stage, tile_count * tile, from_l2) + _BARRIER_CYCLES * SIDE / problem.depth
     return first + (panels - 1) * later
 
 

@@ -43,8 +43,8 @@ class Prologue:
     ) -> None:
         self._program, self._vectors, self._depth, self._panel_rows = program, vectors, problem.depth, tiles.panel_rows
         width = CHUNK_DEPTH // vectors.count
-        self._piece_rows = PIECE // width
-        self._strip_pitch = self._piece_rows + 1  # so that the strips of a repeat fall in different UB banks
+        self.piece_rows = PIECE // width
+        self._strip_pitch = self.piece_rows + 1  # so that the strips of a repeat fall in different UB banks
         self._inputs = [Rows(program, each, problem.depth, program.sizes[0] * problem.depth) for each in inputs]
         self._loaded = [vectors.zeroed_buffer(f"{each.name}_piece", "float16", PIECE) for each in inputs]
         self._strips = vectors.zeroed_buffer("left_strips", "float16", self._strip_pitch * width)
@@ -56,9 +56,9 @@ class Prologue:
         with self._vectors.each() as vector:
             left = program.let(vector * pitch)
             part = Span(chunk.start + left, program.minimum(chunk.length - left, pitch))
-            with program.tik.if_scope(part.length > 0), program.loop(0, ceil_div(panel.length, self._piece_rows)) as n:
-                top = program.let(n * self._piece_rows)
-                rows = Span(panel.start + top, program.minimum(panel.length - top, self._piece_rows))
+            with program.tik.if_scope(part.length > 0), program.loop(0, ceil_div(panel.length, self.piece_rows)) as n:
+                top = program.let(n * self.piece_rows)
+                rows = Span(panel.start + top, program.minimum(panel.length - top, self.piece_rows))
                 start = target.start + left * self._panel_rows + top * SIDE
                 self._run_piece(rows, part, pitch, Place(target.tensor, start))
 
@@ -104,14 +104,29 @@ class Epilogue:
         if problem.bias_dtype == "float16":
             self._narrow_bias = vectors.zeroed_buffer("bias_float16", "float16", MAX_TILE_COLUMNS)
 
-    def run(self, source: Place, panel: Span, tile: Span, segment: Integer = 0, partial: Place | None = None) -> None:
-        """`source` is L0C, or its copy in GM. Between segments of K, the tile's sums wait in `partial`."""
+    def run(
+        self,
+        source: Place,
+        panel: Span,
+        tile: Span,
+        part: Span | None = None,
+        segment: Integer = 0,
+        partial: Place | None = None,
+    ) -> None:
+        """`source` is L0C, or its copy in GM. Between segments of K, the tile's sums wait in `partial`.
+
+        `part` counts rows from the top of the panel, and may reach past its end. A tile's parts must come in order.
+        """
         program, count = self._program, self._vectors.count
+        first, length = part or (0, panel.length)
+        end = program.minimum(first + length, panel.length)
+        pieces = ceil_div(end - program.minimum(first, end), self._ROWS)
         with self._vectors.each() as vector:
-            self._load_bias(tile, segment)
-            with program.loop(0, ceil_div(ceil_div(panel.length, self._ROWS) - vector, count)) as turn:
-                top = program.let((turn * count + vector) * self._ROWS)
-                rows = program.minimum(panel.length - top, self._ROWS)
+            with program.tik.if_scope(first == 0):
+                self._load_bias(tile, segment)
+            with program.loop(0, ceil_div(pieces - vector, count)) as turn:
+                top = program.let(first + (turn * count + vector) * self._ROWS)
+                rows = program.minimum(end - top, self._ROWS)
                 self._fetch(source, panel, Span(top, rows), tile)
                 self._join_strips(rows)
                 if partial is None:
