@@ -95,6 +95,10 @@ class Program:
     def buffer(self, name: str, dtype: str, length: int, scope: str = tik.scope_ubuf) -> Tensor:
         return self.tik.Tensor(dtype, [length], scope, name)
 
+    def ieee_buffer(self, name: str, length: int) -> Tensor:
+        """Of float32 values that the caller's data may take to infinity. The name says so to the simulator."""
+        return self.buffer(f"{name}_ieee", "float32", length)
+
     def zeroed_buffer(self, name: str, dtype: str, length: int) -> Tensor:
         """For a buffer of which instructions read more than was loaded. Stale bits could raise the overflow flag."""
         buffer = self.buffer(name, dtype, length)

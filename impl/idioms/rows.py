@@ -59,6 +59,17 @@ class Rows:
             with self._program.loop(0, rows) as row:
                 store_row(ub, row * ub_pitch, self._program.let(offset + row * self._pitch), width)
 
+    def load_run(self, ub: Tensor, offset: Integer, rows: Integer) -> None:
+        """Whole rows, end to end, from an `offset` that starts a block. The rest of the last block becomes zero."""
+        count = self._program.let(rows * self._pitch)
+        self._tik.data_move(ub, self._gm[offset], 0, 1, ceil_div(count, self._block), 0, 0)
+        with self._program.loop(count, round_up(count, self._block)) as index:
+            ub[index].set_as(0)
+
+    def store_run(self, ub: Tensor, offset: Integer, rows: Integer) -> None:
+        """As `load_run`. The rows must end with a block or with the tensor, whose allocation is whole blocks."""
+        self._tik.data_move(self._gm[offset], ub, 0, 1, ceil_div(rows * self._pitch, self._block), 0, 0)
+
     def _move_blocks(
         self,
         target: Tensor,

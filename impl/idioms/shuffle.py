@@ -29,7 +29,10 @@ class Shuffle(NamedTuple):
     source_period: int
 
     def apply(self, program: Program, target: Tensor, source: Tensor, scratch: Tensor, length: int) -> None:
-        """Fill `length` values of `target`. Each sixteenth of them must be whole periods and whole blocks."""
+        """Fill `length` values of `target`. Each sixteenth of them must be whole periods and whole blocks.
+
+        `scratch` may be the source, which is then lost.
+        """
         periods = length // _LANES // self.target_period
         _transpose(program, target, source, periods * self.source_period, into_lanes=False)
         pitches = (2 * self.source_period, 2 * self.target_period)
@@ -47,6 +50,6 @@ def _transpose(program: Program, target: Tensor, source: Tensor, lane_length: in
     target, source = target.reinterpret_cast_to("float16"), source.reinterpret_cast_to("float16")
     targets = [target[index * target_step] for index in range(_LANES)]
     sources = [source[index * source_step] for index in range(_LANES)]
-    program.tik.vnchwconv(
-        False, False, targets, sources, lane_length // FLOAT32_PER_BLOCK, target_stride, source_stride
-    )
+    repeats = lane_length // FLOAT32_PER_BLOCK
+    strides = (target_stride, source_stride) if repeats > 1 else (0, 0)  # a lone repeat would add them at once
+    program.tik.vnchwconv(False, False, targets, sources, repeats, *strides)

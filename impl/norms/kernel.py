@@ -10,8 +10,9 @@ from typing import Iterator
 
 from ..idioms.program import FLOAT32_LANES, Integer, Program, Tensor, ceil_div, per_block, round_up
 from ..idioms.rows import Rows
+from ..idioms.shuffle import Run, Shuffle
 from .passes import Extent, Operand, Passes
-from .tiling import Problem, Tiles, host_tiling
+from .tiling import PACKED_ROWS, Problem, Tiles, host_tiling, is_packed
 
 
 def build_kernel(problem: Problem, tiles: Tiles, kernel_name: str) -> None:
@@ -28,7 +29,7 @@ def build_kernel(problem: Problem, tiles: Tiles, kernel_name: str) -> None:
         first = program.let(first_unit * unit)
         end = program.minimum(rows, first + units * unit)
         with program.tik.if_scope(first < end):
-            tile = Tile(program, problem, tiles, inputs, parameters, outputs)
+            tile = (PackedTile if is_packed(problem) else Tile)(program, problem, tiles, inputs, parameters, outputs)
             run = _run_whole_rows if tiles.columns == problem.width else _run_pieces
             run(program, problem, tiles, tile, first, end)
     program.build(kernel_name, [*inputs, *parameters], outputs)
@@ -36,8 +37,8 @@ def build_kernel(problem: Problem, tiles: Tiles, kernel_name: str) -> None:
 
 def _run_whole_rows(program: Program, problem: Problem, tiles: Tiles, tile: Tile, first: Integer, end: Integer) -> None:
     width, count = problem.width, program.let(ceil_div(end - first, tiles.rows))
-    step = program.let(ceil_div(end - first, count))  # tiles of nearly one size
-    tile.load(first * width, step, width)
+    step = program.let(round_up(ceil_div(end - first, count), tile.row_unit))  # tiles of nearly one size
+    tile.load(first * width, program.minimum(step, end - first), width)
     tile.load_parameters(0, width)
     with program.loop(0, count) as index:
         row = program.let(first + index * step)
@@ -46,6 +47,7 @@ def _run_whole_rows(program: Program, problem: Problem, tiles: Tiles, tile: Tile
         with program.tik.if_scope(row + step < end):
             tile.load((row + step) * width, program.minimum(step, end - row - step), width)
         tile.store_sum(row * width, extent)
+        tile.unpack()
         if problem.centre:
             tile.estimate_mean(extent)
             tile.subtract(tile.estimate, extent)
@@ -117,6 +119,8 @@ class Statistic:
 class Tile:
     """A core's buffers, and each step on them. Offsets count elements of x."""
 
+    row_unit = 1  # a tile starts at a multiple of so many rows
+
     def __init__(
         self,
         program: Program,
@@ -138,7 +142,9 @@ class Tile:
             [(Rows(program, gm, problem.width, size), operand(f"{gm.name}_tile", gm.dtype)) for gm in tensors]
             for tensors in (inputs, outputs)
         )
-        self._values, self._scratch = operand("values", "float32"), operand("scratch", "float32")
+        self._values, self._scratch = (
+            Operand(program.ieee_buffer(name, tiles.rows * pitch), pitch) for name in ("values", "scratch")
+        )
 
         self._parameters = []
         for gm in parameters:
@@ -166,12 +172,18 @@ class Tile:
 
     def widen(self, extent: Extent) -> None:
         """x, or x + residual. The next tile may load from here on."""
-        self.passes.convert(self._values, self._inputs[0][1], extent)
-        for _, residual in self._inputs[1:]:
+        self._add_up(self._values, self._scratch, [loaded for _, loaded in self._inputs], extent)
+
+    def _add_up(self, total: Operand, spare: Operand, terms: list[Operand], extent: Extent) -> None:
+        self.passes.convert(total, terms[0], extent)
+        for residual in terms[1:]:
             if residual.buffer.dtype != "float32":
-                self.passes.convert(self._scratch, residual, extent)
-                residual = self._scratch
-            self.passes.combine("vadd", self._values, self._values, residual, extent)
+                self.passes.convert(spare, residual, extent)
+                residual = spare
+            self.passes.combine("vadd", total, total, residual, extent)
+
+    def unpack(self) -> None:
+        """Let each widened row start with a block. Here the transfer has seen to that."""
 
     def estimate_mean(self, extent: Extent) -> None:
         """From a row's first values. It takes a large mean off, so that a float32 sum finds the rest accurately."""
@@ -212,8 +224,51 @@ class Tile:
         self.passes.combine_with_rows("vmul", self._values, self.scale.value, extent)
         for name, _, _, wide in self._parameters:
             self.passes.combine(name, self._values, self._values, Operand(wide, 0), extent)
+        self._pack()
         self._store(*self._outputs[0], offset, extent)
+
+    def _pack(self) -> None:
+        """The reverse of `unpack`."""
 
     def _store(self, gm: Rows, rounded: Operand, offset: Integer, extent: Extent) -> None:
         self.passes.convert(rounded, self._values, extent)
         gm.store(rounded.buffer, self._pitch, offset, *extent)
+
+
+class PackedTile(Tile):
+    """Narrow ragged rows travel as they lie in GM, end to end. Transpositions move them apart and together again.
+
+    Packed float32 values lie in the scratch buffer. Passes over them take a full tile, whatever its rows.
+    """
+
+    def __init__(self, program: Program, problem: Problem, tiles: Tiles, *tensors: list[Tensor]) -> None:
+        super().__init__(program, problem, tiles, *tensors)
+        self.row_unit = problem.rows_to_a_block
+        self._full = Extent(PACKED_ROWS * problem.width // FLOAT32_LANES, FLOAT32_LANES)
+        for operand in (self._values, self._scratch, *(loaded for _, loaded in self._inputs)):
+            program.clear(operand.buffer, PACKED_ROWS * self._pitch)
+
+    def load(self, offset: Integer, rows: Integer, columns: Integer) -> None:
+        for gm, loaded in self._inputs:
+            gm.load_run(loaded.buffer, offset, rows)
+
+    def widen(self, extent: Extent) -> None:
+        self._add_up(_packed(self._scratch), _packed(self._values), [_packed(x) for _, x in self._inputs], self._full)
+
+    def unpack(self) -> None:
+        self._shuffle(self._values, self._pitch, self._scratch, self._problem.width)
+
+    def _pack(self) -> None:
+        self._shuffle(self._scratch, self._problem.width, self._values, self._pitch)
+
+    def _shuffle(self, target: Operand, target_pitch: int, source: Operand, source_pitch: int) -> None:
+        shuffle = Shuffle([Run(0, 0, self._problem.width)], target_pitch, source_pitch)
+        shuffle.apply(self._program, target.buffer, source.buffer, source.buffer, PACKED_ROWS * target_pitch)
+
+    def _store(self, gm: Rows, rounded: Operand, offset: Integer, extent: Extent) -> None:
+        self.passes.convert(_packed(rounded), _packed(self._scratch), self._full)
+        gm.store_run(rounded.buffer, offset, extent.rows)
+
+
+def _packed(operand: Operand) -> Operand:
+    return Operand(operand.buffer, FLOAT32_LANES)

@@ -60,7 +60,7 @@ class Passes:
         while columns > FLOAT32_LANES:
             columns = ceil_div(columns, FLOAT32_PER_BLOCK) if self._folds_blocks else FLOAT32_LANES
             pitch = round_up(columns, FLOAT32_PER_BLOCK)
-            buffer = program.buffer(f"partial_sums_{len(self._partial_sums)}", "float32", rows * pitch)
+            buffer = program.ieee_buffer(f"partial_sums_{len(self._partial_sums)}", rows * pitch)
             self._partial_sums.append(Operand(buffer, pitch, FLOAT32_PER_BLOCK if self._folds_blocks else 0))
         if self._has_short_rows:
             self._eights = max(2, ceil_div(rows, FLOAT32_PER_BLOCK))  # vnchwconv treats a single repeat specially
@@ -71,7 +71,7 @@ class Passes:
     def statistic(self, name: str) -> Tensor:
         """It starts as ones, so that arithmetic on the lanes of absent rows is harmless."""
         repeats = ceil_div(self._rows, FLOAT32_LANES)
-        buffer = self._program.buffer(name, "float32", repeats * FLOAT32_LANES)
+        buffer = self._program.ieee_buffer(name, repeats * FLOAT32_LANES)
         self._tik.vector_dup(FLOAT32_LANES, buffer, 1.0, repeats, 1, 8)
         return buffer
 

@@ -11,6 +11,7 @@ from ..idioms.program import FLOAT32_LANES, ITEM_BYTES, MAX_REPEATS, HostTiling,
 from ..idioms.tuning import tuned_tiles
 
 SHORT_ROW = 512  # up to here, an instruction takes 64 columns of all rows; beyond, all columns of one row
+PACKED_ROWS = 128  # a transposition has 16 lanes, and eight rows of any width are whole blocks of float32
 
 _MAX_ROWS = 248  # a repeat count has 8 bits, and vbcb takes eight rows at a time
 _MAX_TILE_VALUES = MAX_REPEATS * FLOAT32_LANES
@@ -71,7 +72,18 @@ def fitting_tiles(width: int, dtype: str, for_a_value: float, for_a_column: Call
     return list(filter(fits, whole if fits(whole[0]) else pieces))
 
 
+def is_packed(problem: Problem) -> bool:
+    """Whether a tile travels as one run. Without data_move_pad, narrow ragged rows would each take a transfer."""
+    is_ragged = problem.width % per_block(problem.dtype) != 0
+    has_padding_move = platform.api_check_support("tik.data_move_pad")
+    return is_ragged and not has_padding_move and Tiles(PACKED_ROWS, problem.width) in _fitting(problem)
+
+
 def candidates(problem: Problem) -> list[Tiles]:
+    return [Tiles(PACKED_ROWS, problem.width)] if is_packed(problem) else _fitting(problem)
+
+
+def _fitting(problem: Problem) -> list[Tiles]:
     def for_a_column(tiles: Tiles) -> int:
         dtypes = filter(None, (problem.gamma_dtype, problem.beta_dtype))
         return sum(4 + (2 if tiles.columns < problem.width and dtype != "float32" else 0) for dtype in dtypes)

@@ -292,6 +292,19 @@ def exponentiates_without_a_clamp(b, k):
     k.vexp(64, ub, ub, 1, 1, 1, 8, 8)  # trap
 
 
+@traps("overflow", "overflows float16")
+def expects_infinity_in_half_precision(b, k):
+    power = k.Tensor("float16", (128,), b.tik.scope_ubuf, "power_ieee")
+    k.vexp(128, power, b.staged(12 * ONES), 1, 1, 1, 8, 8)  # trap
+
+
+@traps("overflow", "overflows float32")
+def expects_infinity_only_in_the_source(b, k):
+    source = k.Tensor("float32", (64,), b.tik.scope_ubuf, "source_ieee")
+    k.vector_dup(64, source, 89, 1, 1, 8)
+    k.vexp(64, b.tensor("float32", 64), source, 1, 1, 1, 8, 8)  # trap
+
+
 @traps("overflow", "does not fit int32")
 def multiplies_the_block_index(b, k):
     with k.for_range(0, 3, block_num=3, dtype="int64") as core:

@@ -89,6 +89,35 @@ def test_a_hard_mean_is_taken_off(soc, width, kind):
         assert not judge(operators()["layer_norm"], arguments, results).faults
 
 
+@pytest.mark.parametrize(
+    ("soc", "name", "shape", "dtype"),
+    [
+        ("310P3", "add_layer_norm", (2301, 5), "float16"),
+        ("310P3", "rms_norm", (1103, 1), "float32"),
+        ("310P3", "add_rms_norm", (130, 41), "float32"),
+        ("910A", "layer_norm", (37, 111), "float16"),
+    ],
+)
+def test_narrow_ragged_rows_travel_many_at_a_time(soc, name, shape, dtype):
+    operator = operators()[name]
+    arguments = norm_case([each.name for each in operator.declaration.inputs], shape, dtype).arguments
+    assert not judge(operator, arguments, simulated(name, arguments, soc, dynamic=False)).faults
+    built = operator.build([Layout(dtype, (2**15, shape[1]))] * len(operator.declaration.outputs), {}, soc)
+    trace = Trace(built.program, built.flowtable)
+    assert sum(1 for _ in trace.instructions(0)) < 2**15 / trace.block_count
+
+
+@pytest.mark.parametrize(("soc", "width"), [("910B1", 64), ("910A", 5), ("310P3", 700), ("910A", 20000)])
+@pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
+def test_float32_overflows_as_on_the_cpu(name, soc, width):
+    """A row of zeros is 0 / 0, huge squares sum to infinity, and tiny ones to zero. Their neighbour is untouched."""
+    signs = np.resize([1, -1, 2, -2, 0.5], width)
+    x = (np.array([[0], [1e20], [1e-30], [1]]) * signs).astype("float32")
+    on_cpu, result = (getattr(ops, name)(x, epsilon=0.0, backend=backend, soc=soc) for backend in ("cpu", "sim"))
+    assert np.isnan(result[0]).all() and not result[1].any() and np.isinf(result[2]).all()
+    np.testing.assert_allclose(result, on_cpu, rtol=1e-5)
+
+
 @each_chip
 @pytest.mark.parametrize("shape", [(1000, 3), (50, 1001), (20, 20004)], ids=str)
 def test_no_two_cores_write_one_block(chip, shape):

@@ -1,4 +1,4 @@
-"""The Vector unit's arithmetic. It traps on undefined lanes, and on an overflow."""
+"""The Vector unit's arithmetic. It traps on undefined lanes, and on an overflow that the kernel does not expect."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, reduce
@@ -101,8 +101,12 @@ def _by_repeat(form: ResolvedCall, values: np.ndarray, lanes: int, masked: Any, 
     return rows
 
 
-def _overflow(form: ResolvedCall, dtype: np.dtype) -> Trap:
-    return Trap("overflow", f"{form.call.name} of finite values overflows {dtype.name}, which chips treat differently")
+def _refuse_overflow(form: ResolvedCall, dtype: np.dtype) -> None:
+    """A kernel says that it means an infinity by the name of the float32 tensor that receives it."""
+    if not (dtype == np.float32 and form.call.operands[0].buffer.name.endswith("_ieee")):
+        raise Trap(
+            "overflow", f"{form.call.name} of finite values overflows {dtype.name}, which chips treat differently"
+        )
 
 
 def _compute(form: ResolvedCall, dtype: np.dtype, sources: list[Any]) -> np.ndarray:
@@ -117,7 +121,7 @@ def _compute(form: ResolvedCall, dtype: np.dtype, sources: list[Any]) -> np.ndar
         for source in sources:
             overflowed &= np.isfinite(source)
         if overflowed.any():
-            raise _overflow(form, dtype)
+            _refuse_overflow(form, dtype)
     return result
 
 
@@ -145,7 +149,7 @@ def _tree(form: ResolvedCall, values: np.ndarray, group: int) -> np.ndarray:
     while rows.shape[1] > 1:
         rows = join(rows[:, ::2], rows[:, 1::2])
     if not np.isfinite(rows[finite]).all():
-        raise _overflow(form, values.dtype)
+        _refuse_overflow(form, values.dtype)
     return rows[:, 0]
 
 
@@ -174,7 +178,7 @@ def _reduce_all(form: ResolvedCall, places: Operands, value: Any) -> None:
         runs = np.split(results, range(MAX_REPEATS, results.size, MAX_REPEATS))
         finite, results = np.isfinite(results).all(), np.array([reduce(np.add, run) for run in runs])
         if finite and not np.isfinite(results).all():
-            raise _overflow(form, target.dtype)
+            _refuse_overflow(form, target.dtype)
     while results.size > 1:
         results = _tree(form, results, lanes)
     _spoil(work)
