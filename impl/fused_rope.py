@@ -14,7 +14,7 @@ from .common.entry import compute, entry, support_check
 from .common.errors import require
 from .declarations.rope import ROPE
 from .rope.kernel import build_kernel
-from .rope.tiling import MAX_HEAD_SIZE, Problem, capacity
+from .rope.tiling import MAX_HEAD_SIZE, Problem, choose_tiles, default_tiles
 
 
 @compute(ROPE)
@@ -71,10 +71,11 @@ def fused_rope(
     kernel_name: str,
 ) -> None:
     """Build the kernel. The last sizes of x and of the tables must be known. `rotary_dim` 0 rotates whole heads."""
-    build_kernel(_problem(x, cos, sin, positions, y, mode, layout, rotary_dim), kernel_name)
+    problem = problem_of(x, cos, sin, positions, y, mode, layout, rotary_dim)
+    build_kernel(problem, choose_tiles(problem), kernel_name)
 
 
-def _problem(
+def problem_of(
     x: TensorInfo,
     cos: TensorInfo,
     sin: TensorInfo,
@@ -100,8 +101,8 @@ def _problem(
         rotated=rotary_dim or shape[-1],
         is_dynamic=is_dynamic(x, cos, sin, positions, y),
     )
-    capacity(problem)  # refuses what UB cannot hold
+    default_tiles(problem)  # refuses what UB cannot hold
     return problem
 
 
-check_supported = support_check(ROPE, _problem)
+check_supported = support_check(ROPE, problem_of)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ..idioms.program import FLOAT32_PER_BLOCK, Integer, Program, Tensor, ceil_div, lane_groups, per_block, round_up
 from ..idioms.rows import ANY_OFFSET, Rows
 from ..idioms.shuffle import GRANULE, Run, Shuffle
-from .tiling import TILE_BUFFERS, Problem, capacity, host_tiling
+from .tiling import TILE_BUFFERS, Problem, Tiles, host_tiling
 
 _EVEN_LANES = 0x5555555555555555
 
@@ -26,9 +26,9 @@ class Memory(NamedTuple):
     y: Tensor
 
 
-def build_kernel(problem: Problem, kernel_name: str) -> None:
+def build_kernel(problem: Problem, tiles: Tiles, kernel_name: str) -> None:
     shapes = [problem.x_shape, problem.table_shape, problem.table_shape, problem.positions_shape or ()]
-    program = Program(host_tiling(problem), None if problem.is_dynamic else shapes)
+    program = Program(host_tiling(problem, tiles), None if problem.is_dynamic else shapes)
     memory = Memory(
         x=program.argument("x", problem.dtype),
         cos=program.argument("cos", problem.table_dtype),
@@ -38,13 +38,13 @@ def build_kernel(problem: Problem, kernel_name: str) -> None:
         y=program.argument("y", problem.dtype),
     )
     with program.on_each_core() as core, program.tik.if_scope(program.sizes[0] > 0):
-        _run_core(program, problem, memory, core)
+        _run_core(program, problem, tiles, memory, core)
     program.build(kernel_name, [tensor for tensor in memory[:4] if tensor is not None], [memory.y])
 
 
-def _run_core(program: Program, problem: Problem, memory: Memory, core: Integer) -> None:
+def _run_core(program: Program, problem: Problem, room: Tiles, memory: Memory, core: Integer) -> None:
     (rows, length, heads, _, _), (cores, tile_rows) = program.sizes, program.choices
-    room, size = capacity(problem), problem.head_size
+    size = problem.head_size
     rotation = Rotation(program, problem, room.rows, room.tokens)
     tables = Tables(program, problem, memory, room.tokens)
     x, y = (Rows(program, tensor, size, rows * size) for tensor in (memory.x, memory.y))

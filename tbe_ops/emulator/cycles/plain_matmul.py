@@ -43,6 +43,7 @@ class Tiling(NamedTuple):
     splits: int  # of N, among cores
     resident: bool  # x's panel stays in L1
     k_parts: int = 1  # each is added to a float32 y atomically. Clearing y, and rounding it, are taken to be free
+    staged: bool = False  # a tile leaves through UB, as the fused product's do, so that the Cube does not wait for HBM
 
 
 def fastest(product: Product, *, x_cached: bool = False) -> ModelledLaunch:
@@ -50,18 +51,28 @@ def fastest(product: Product, *, x_cached: bool = False) -> ModelledLaunch:
     return time_fastest(traces(product), {}, cached=["x"] * x_cached)
 
 
-def traces(product: Product, *, may_split_k: bool = False) -> Iterator[Trace]:
-    return (Trace(build(product, tiling)) for tiling in tilings(product, may_split_k=may_split_k))
+def traces(product: Product, *, every_trick: bool = False) -> Iterator[Trace]:
+    return (Trace(build(product, tiling)) for tiling in tilings(product, every_trick=every_trick))
 
 
-def tilings(product: Product, *, may_split_k: bool) -> list[Tiling]:
+def tilings(product: Product, *, every_trick: bool) -> list[Tiling]:
+    """With `every_trick` it is the fused product's rival, which may split K and stage its tiles."""
     chip = current().chip
     ranked = promising(product, chip)
-    if may_split_k:
+    if every_trick:
+        ranked = [(rank, tiling._replace(staged=_gains_by_staging(product, tiling, chip))) for rank, tiling in ranked]
         counts = [parts for parts in K_PARTS if product.k % (parts * FRACTAL) == 0]
         split = sorted(promising(product, chip, parts)[0] for parts in counts)
         ranked += [each for each in split[:SPLITS_TRIED] if each[0] <= 1.15 * ranked[0][0]]
     return [tiling for _, tiling in ranked]
+
+
+def _gains_by_staging(product: Product, tiling: Tiling, chip: Chip) -> bool:
+    """Only where the next tile waits for the same accumulator. A relay's first use costs as much as a store."""
+    tiles = math.ceil(product.m / tiling.m) * math.ceil(product.n / tiling.n)
+    has_one_accumulator = 2 * tiling.m * tiling.n * FLOAT > chip.l0c_size
+    fits_ub = tiling.m * tiling.n * (HALF if product.out_dtype == "float16" else FLOAT) <= chip.ub_size // 4 * 3
+    return has_one_accumulator and fits_ub and tiles > chip.ai_cores * (4 if chip.cube_vector_split else 1)
 
 
 def promising(product: Product, chip: Chip, k_parts: int = 1) -> list[tuple[float, Tiling]]:
@@ -129,7 +140,11 @@ class _Kernel:
         group = math.ceil(columns / tiling.splits)
         items = math.ceil(self.product.m / tiling.m) * tiling.splits * tiling.k_parts
         cores = min(items, self.chip.ai_cores)
+        if tiling.staged and self.chip.cube_vector_split:
+            size = (cores * tiling.m * tiling.n,)
+            self.relay = kernel.Tensor(self.product.out_dtype, size, self.tik.scope_gm, "relay", is_workspace=True)
         with kernel.for_range(0, cores, block_num=cores, dtype="int64") as core:
+            self.core = core
             self._allocate()
             if tiling.k_parts > 1:
                 kernel.set_atomic_add(self.product.out_dtype)
@@ -138,6 +153,9 @@ class _Kernel:
                 self.first_k = part * self.part_k
                 panel, first = item // tiling.splits, item % tiling.splits * group
                 with kernel.for_range(0, group, dtype="int64") as step, kernel.if_scope(first + step < columns):
+                    self.has_more = self.tik.any(
+                        number + cores < items, self.tik.all(step + 1 < group, first + step + 1 < columns)
+                    )
                     self._sized(panel, self.product.m, tiling.m, lambda m: self._tiles(panel, m, first + step, step))
         kernel.BuildCCE("plain_matmul", [self.x, self.w], [self.y])
         return built("plain_matmul")
@@ -151,6 +169,8 @@ class _Kernel:
         self.x_l0 = kernel.Tensor("float16", (2 * tiling.m * tiling.l0_k,), tik.scope_ca, "x_l0")
         self.w_l0 = kernel.Tensor("float16", (2 * tiling.n * tiling.l0_k,), tik.scope_cb, "w_l0")
         self.sums = kernel.Tensor("float32", (self.sum_slots * tiling.m * tiling.n,), tik.scope_cc, "sums")
+        if tiling.staged:
+            self.y_ub = kernel.Tensor(self.product.out_dtype, (tiling.m * tiling.n,), tik.scope_ubuf, "y_ub")
         self.l1_slot, self.l0_slot, self.sum_slot = (kernel.Scalar("int64", init_value=0) for _ in range(3))
 
     def _sized(self, index: Any, total: int, step: int, body: Callable[[int], None]) -> None:
@@ -188,12 +208,30 @@ class _Kernel:
         with kernel.for_range(0, math.ceil(self.part_k / tiling.l1_k), dtype="int64") as index:
             self._sized(index, self.part_k, tiling.l1_k, lambda k: chunk(index, k))
 
-        narrow = product.out_dtype == "float16"
-        y = self.y[(panel * self.padded_n + column * tiling.n) * tiling.m]
-        gap = (tiling.m - rows) * FRACTAL * (HALF if narrow else FLOAT) // BLOCK
-        options = {"quantize_params": {"mode": "fp322fp16", "mode_param": None}} if narrow else None
-        kernel.fixpipe(y, sums, columns // FRACTAL, rows * FRACTAL * FLOAT // BLOCK, gap, 0, options)
+        self._store(self.y[(panel * self.padded_n + column * tiling.n) * tiling.m], sums, rows, columns // FRACTAL)
         self.sum_slot.set_as((self.sum_slot + 1) % self.sum_slots)
+
+    def _store(self, y: Any, sums: Any, rows: int, strips: int) -> None:
+        kernel, tiling, narrow = self.kernel, self.tiling, self.product.out_dtype == "float16"
+        row_blocks = FRACTAL * (HALF if narrow else FLOAT) // BLOCK
+        gap = (tiling.m - rows) * row_blocks
+
+        def drain(target: Any, gap: int) -> None:
+            options = {"quantize_params": {"mode": "fp322fp16", "mode_param": None}} if narrow else None
+            kernel.fixpipe(target, sums, strips, rows * FRACTAL * FLOAT // BLOCK, gap, 0, options)
+
+        if not tiling.staged:
+            drain(y, gap)
+            return
+        with kernel.if_scope(self.has_more):
+            if self.chip.cube_vector_split:
+                drain(relay := self.relay[self.core * tiling.m * tiling.n], 0)
+                kernel.data_move(self.y_ub, relay, 0, 1, strips * rows * row_blocks, 0, 0)
+            else:
+                kernel.tensor_mov(self.y_ub, sums, "m", 1, strips * rows // FRACTAL, 0, 0)
+            kernel.data_move(y, self.y_ub, 0, strips, rows * row_blocks, 0, gap)
+        with kernel.else_scope():
+            drain(y, gap)
 
     def _load(self, l1: Any, gm: Any, row_major: bool, panel: Any, tile: int, count: int, start: Any, k: int) -> None:
         """`count` rows of a panel, from column `start`, to [k1, rows, 16]."""

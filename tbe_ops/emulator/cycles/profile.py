@@ -4,7 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-from tbe_ops.emulator.cycles.model import ModelledLaunch
+from tbe_ops.emulator.aicore.trace import Trace
+from tbe_ops.emulator.cycles.budget import Budget
+from tbe_ops.emulator.cycles.constants import hbm_bytes_per_us
+from tbe_ops.emulator.cycles.model import ModelledLaunch, time_launch
 from tbe_ops.emulator.cycles.search import TilingSpace
 from tbe_ops.emulator.tbe.tik.program import TikProgram, capacities
 
@@ -32,6 +35,25 @@ class Profiler(NamedTuple):
     headlines: Mapping[str, tuple[str, str]]  # a label and a format for each of its own figures
     tilings: Callable[..., AbstractContextManager[TilingSpace]] | None = None  # if it can be tuned
     tuning_summary: str = ""
+
+
+DTYPE = Setting("dtype", ["float16", "bfloat16", "float32"], "Of the inputs.")
+BANDWIDTH = {"bandwidth_utilisation": ("Share of memory bandwidth", "{:.1%}")}
+
+
+def beside_bandwidth(
+    operator: str,
+    shape: Sequence[int],
+    trace: Trace,
+    sizes: Mapping[str, int],
+    budget: Budget | None = None,
+    **figures: Any,
+) -> Profile:
+    """For a kernel that at best moves each of its tensors once. `sizes` are theirs, in bytes."""
+    (budget or Budget()).spend(trace)
+    timing = time_launch(trace, sizes)
+    share = sum(sizes.values()) / hbm_bytes_per_us(timing.chip) / timing.microseconds
+    return describe(operator, shape, trace.program, timing, {"bandwidth_utilisation": share, **figures})
 
 
 def describe(

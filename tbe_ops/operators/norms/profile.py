@@ -14,12 +14,12 @@ from tbe_ops.core.chips import find_chip
 from tbe_ops.core.declarations import refusing
 from tbe_ops.emulator.aicore.trace import Trace
 from tbe_ops.emulator.cycles.budget import Budget, check_tensors
-from tbe_ops.emulator.cycles.constants import hbm_bytes_per_us
-from tbe_ops.emulator.cycles.model import built, time_launch
-from tbe_ops.emulator.cycles.profile import Profile, Profiler, Setting, describe
+from tbe_ops.emulator.cycles.model import built
+from tbe_ops.emulator.cycles.profile import BANDWIDTH, DTYPE, Profile, Profiler, Setting, beside_bandwidth
 from tbe_ops.emulator.cycles.search import Tiles, TilingSpace
 from tbe_ops.emulator.emulation import emulate, load_impl
 from tbe_ops.emulator.tbe.common.op_context import OpContext
+from tbe_ops.operators.profiling import profile_call
 from tbe_ops.operators.registry import operators
 
 TRIAL_VALUES = 2**25  # a longer input is scaled from about that many
@@ -30,11 +30,7 @@ def profile(name: str, soc: str, shape: Sequence[int], budget: Budget | None = N
     with _emulating(name, soc, shape, **settings) as (tiling, problem):
         tiles = tiling.choose_tiles(problem)
         trace, sizes = _launch(problem, tiles, shape[0])
-    (budget or Budget()).spend(trace)
-    timing = time_launch(trace, sizes)
-    least_us = sum(sizes.values()) / hbm_bytes_per_us(timing.chip)
-    figures = {"bandwidth_utilisation": least_us / timing.microseconds, "tiles": tiles._asdict()}
-    return describe(name, shape, trace.program, timing, figures)
+    return beside_bandwidth(name, shape, trace, sizes, budget, tiles=tiles._asdict())
 
 
 @contextmanager
@@ -85,16 +81,23 @@ def _launch(problem: Any, tiles: Tiles, rows: int) -> tuple[Trace, dict[str, int
     return Trace(program, load_impl("norms.tiling").host_tiling(problem).flowtable([(rows, problem.width)])), sizes
 
 
+def _profile_gradient(soc: str, shape: Sequence[int], dtype: str, norm: str, parts: int | None) -> Profile:
+    rows, chip = Layout(dtype, tuple(shape)), find_chip(soc)
+    cores = chip.vector_cores if chip.cube_vector_split else chip.ai_cores
+    options = {"centre": norm == "layer", "with_dbeta": norm == "layer", "parts": cores if parts is None else parts}
+    return profile_call("norm_grad", soc, [rows, rows, Layout(dtype, (shape[1],))], options)
+
+
 PROFILERS = {
     name: Profiler(
         f"{title} over the last axis, with its share of memory bandwidth.",
         "ROWS,WIDTH",
         [
-            Setting("dtype", ["float16", "bfloat16", "float32"], "Of x."),
+            DTYPE,
             Setting("weights", ["same", "float32", "absent"], "The dtype of gamma and beta; same is that of x."),
         ],
         partial(profile, name),
-        {"bandwidth_utilisation": ("Share of memory bandwidth", "{:.1%}")},
+        BANDWIDTH,
         partial(tilings, name),
         f"The tile that is fastest for {title} at these rows. It serves any number.",
     )
@@ -105,3 +108,14 @@ PROFILERS = {
         ("rms_norm", "RMSNorm"),
     )
 }
+PROFILERS["norm_grad"] = Profiler(
+    "A norm's backward pass, with its share of memory bandwidth.",
+    "ROWS,WIDTH",
+    [
+        DTYPE,
+        Setting("norm", ["layer", "rms"], "Whose gradients they are."),
+        Setting("parts", int, "Runs of rows, each with a sum for dgamma.  [default: one for each core]"),
+    ],
+    _profile_gradient,
+    BANDWIDTH,
+)

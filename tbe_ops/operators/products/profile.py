@@ -7,17 +7,19 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
+from tbe_ops.core.binding import Layout
 from tbe_ops.core.errors import ArgumentError
 from tbe_ops.emulator.aicore.trace import Trace
 from tbe_ops.emulator.cycles import plain_matmul, plain_vector
 from tbe_ops.emulator.cycles.budget import Budget, check_tensors
 from tbe_ops.emulator.cycles.costs import FRACTAL
 from tbe_ops.emulator.cycles.model import ModelledLaunch, built, time_fastest, time_launch
-from tbe_ops.emulator.cycles.profile import Profile, Profiler, Setting, describe
+from tbe_ops.emulator.cycles.profile import BANDWIDTH, DTYPE, Profile, Profiler, Setting, describe
 from tbe_ops.emulator.cycles.search import Tiles, TilingSpace
 from tbe_ops.emulator.emulation import current, emulate, load_impl
 from tbe_ops.emulator.tbe.common.op_context import OpContext
 from tbe_ops.emulator.tbe.tik.program import TikProgram, round_up
+from tbe_ops.operators.profiling import profile_call
 
 TRIAL_PANELS = 3  # for each core; a longer product is scaled from that many
 _LARGE_WEIGHT = 2**25  # values. Beyond, one panel fewer is followed
@@ -178,7 +180,7 @@ def _unfused(call: ProductCall, budget: Budget, *, is_sparing: bool = False) -> 
     product = plain_matmul.Product(call.m, call.k, call.n, out_dtype=call.out_dtype)
     stages = list(plain_vector.activation_traces(count, problem.activation, problem.inputs))
     cached = ["x"] * (2 * count * (len(problem.inputs) + 1) <= chip.l2_size)
-    choices = plain_matmul.tilings(product, may_split_k=True)
+    choices = plain_matmul.tilings(product, every_trick=True)
     if is_sparing and call.k > 2 * _TRIAL_DEPTH:
         choices = _affordable(product, choices, cached, budget)
     matmuls = [Trace(plain_matmul.build(product, tiling)) for tiling in choices]
@@ -229,6 +231,17 @@ def _profiler(operator: str, summary: str, form: Setting, stage: dict[str, tuple
     )
 
 
+def _elementwise_profiler(operator: str, summary: str, input_count: int) -> Profiler:
+    def run(soc: str, shape: tuple[int, int], dtype: str, activation: str) -> Profile:
+        return profile_call(operator, soc, [Layout(dtype, shape)] * input_count, {"activation": activation})
+
+    return Profiler(
+        f"{summary}, with its share of memory bandwidth.", "ROWS,WIDTH", [DTYPE, _ACTIVATION], run, BANDWIDTH
+    )
+
+
+_ACTIVATION = Setting("activation", ["silu", "gelu", "gelu_tanh"], "What is applied to gate.")
+
 PROFILERS = {
     "gelu_matmul": _profiler(
         "gelu_matmul",
@@ -239,7 +252,9 @@ PROFILERS = {
     "gated_matmul": _profiler(
         "gated_matmul",
         "(activation(gate) · up) · w, beside one kernel for the left factor followed by a matmul kernel.",
-        Setting("activation", ["silu", "gelu", "gelu_tanh"], "What is applied to gate."),
+        _ACTIVATION,
         {"unfused_activation_us": ("  activation", "{:,.1f} µs")},
     ),
+    "gated_activation": _elementwise_profiler("gated_activation", "activation(gate) · up", 2),
+    "activation_grad": _elementwise_profiler("activation_grad", "The backward pass of activation(gate) · up", 3),
 }

@@ -20,13 +20,18 @@ def in_panels(matrix, tile):
 
 
 @pytest.mark.parametrize(
-    ("soc", "row_major", "resident", "k_parts"),
-    [("910B2", True, False, 1), ("910B2", False, True, 3), ("310P3", False, True, 1), ("910A", False, False, 1)],
+    ("soc", "row_major", "resident", "k_parts", "staged"),
+    [
+        ("910B2", True, False, 1, True),
+        ("910B2", False, True, 3, False),
+        ("310P3", False, True, 1, True),
+        ("910A", False, False, 1, False),
+    ],
 )
-def test_matmul(soc, row_major, resident, k_parts):
+def test_matmul(soc, row_major, resident, k_parts, staged):
     m, k, n = 96, 330 if k_parts == 1 else 336, 112
     x, w = (rng.standard_normal((rows, k)).astype("float16") for rows in (m, n))
-    tiling = Tiling(m=32, n=48, l1_k=128, l0_k=64, splits=2, resident=resident, k_parts=k_parts)
+    tiling = Tiling(m=32, n=48, l1_k=128, l0_k=64, splits=2, resident=resident, k_parts=k_parts, staged=staged)
     with emulate(soc):
         program = plain_matmul.build(Product(m, k, n, row_major, row_major, "float32"), tiling)
     inputs = [x, w] if row_major else [in_panels(x, tiling.m), in_panels(w, tiling.n)]

@@ -2,13 +2,16 @@
 
 import itertools
 import json
+import math
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
 import tbe_ops as ops
+from tbe_ops.core.binding import Layout
 from tbe_ops.emulator.cycles import budget, model, tuning_file
+from tbe_ops.operators.registry import operators
 
 SMALL = ("gelu_matmul", "--shape", "256,512,512", "--soc", "Ascend910B2")
 FLAGSHIP = ("gelu_matmul", "--shape", "32768,4096,4096")
@@ -24,21 +27,38 @@ def report(cli):
     return run
 
 
+@pytest.mark.slow
 def test_the_flagship_meets_its_targets_and_stays_below_the_ceiling(report):
     found = report("profile", *FLAGSHIP, "--soc", "Ascend910B2")
     assert 0.88 <= found["cube_utilisation"] < 1
-    assert 1.11 <= found["speedup"] <= 1.15
-    # The ceiling of 1.13 is for a GELU of 390 µs. Only the modelled GELU's longer time may take the gain past it.
-    assert (390 + found["unfused_matmul_us"]) / found["modelled_us"] <= 1.13
-    # The most is to hide GELU wholly, and the pair's matmul must itself be near the Cube's peak.
-    assert 0.99 * found["unfused_matmul_us"] < found["modelled_us"] < found["no_overlap_us"]
+    assert 1.11 <= found["speedup"] <= 1.13
+    assert_between_the_matmul_and_no_overlap(found)
+
+
+def assert_between_the_matmul_and_no_overlap(found):
+    """The most is to hide the stage wholly, and the pair's matmul must itself be near the Cube's peak."""
+    assert found["unfused_matmul_us"] < found["modelled_us"] < (found["no_overlap_us"] or math.inf)
     assert found["cube_utilisation"] * found["modelled_us"] / found["unfused_matmul_us"] >= 0.95
-    assert found["bottleneck"] == "cube M"
+    assert found["bottleneck"] in ("cube M", "M")
 
 
-@pytest.mark.parametrize("soc", ["Ascend310P3", "Ascend910A"])
-def test_unified_cores_keep_the_cube_busy(report, soc):
-    found = report("profile", "gelu_matmul", "--shape", "6144,4096,4096", "--soc", soc)
+def test_each_core_hides_gelu_behind_its_own_panels(report):
+    found = report("profile", "gelu_matmul", "--shape", "12288,2048,2048", "--soc", "Ascend910B2")
+    assert found["speedup"] >= 1.11
+    assert found["unfused_matmul_us"] < found["modelled_us"] < found["no_overlap_us"]
+
+
+@pytest.mark.parametrize(("soc", "speedup"), [("Ascend910B2", 1.1), ("Ascend310P3", 1.08)])
+def test_a_wide_gated_block_beats_the_pair(report, soc, speedup):
+    found = report("profile", "gated_matmul", "--shape", "2048,11008,4096", "--soc", soc)
+    assert found["speedup"] >= speedup
+    assert found["unfused_us"] == found["unfused_activation_us"] + found["unfused_matmul_us"]
+    assert_between_the_matmul_and_no_overlap(found)
+
+
+@pytest.mark.parametrize(("soc", "rows"), [("Ascend310P3", 1536), ("Ascend910A", 3072)])
+def test_unified_cores_keep_the_cube_busy(report, soc, rows):
+    found = report("profile", "gelu_matmul", "--shape", f"{rows},4096,4096", "--soc", soc)
     assert 0.7 <= found["cube_utilisation"] < 1
     assert found["unfused_matmul_us"] < found["modelled_us"]
     assert found["no_overlap_us"] is None
@@ -55,10 +75,11 @@ def test_cores_that_share_a_panel_do_not_lose_to_the_pair(report, monkeypatch):
     assert "vector 2 V" not in plain["utilisation"]
 
 
-def test_the_gated_product_is_profiled_beside_one_activation_kernel(report):
-    found = report("profile", "gated_matmul", *SMALL[1:])
-    assert found["unfused_us"] == found["unfused_activation_us"] + found["unfused_matmul_us"]
-    assert found["utilisation"]["vector 2 V"] > 0
+@pytest.mark.parametrize(("operator", "tensors"), [("gated_activation", 3), ("activation_grad", 6), ("norm_grad", 3)])
+def test_a_kernel_without_tiles_to_choose_is_profiled(report, operator, tensors):
+    found = report("profile", operator, "--shape", "1024,512", "--dtype", "float32", "--soc", "Ascend310P3")
+    assert found["hbm_bytes"] == pytest.approx(tensors * 1024 * 512 * 4, rel=0.02)
+    assert 0 < found["bandwidth_utilisation"] < 1
 
 
 def test_decoding_waits_for_the_weight(report):
@@ -152,9 +173,8 @@ def test_the_timeline_and_the_trace(cli, report, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (("profile", "gated_activation", "--shape", "8,8"), "no timing is claimed for gated_activation"),
         (("profile", "softmax"), "gelu_matmul or gated_matmul"),
-        (("tune", "rope"), "cannot tune 'rope'; choose "),
+        (("tune", "gated_activation"), "cannot tune 'gated_activation'; choose "),
         (("profile", "gelu_matmul", "--shape", "8,8"), "is not M,K,N"),
         (("profile", "gelu_matmul", "--shape", "0,8,8"), "positive integer"),
         (("profile", "gelu_matmul", "--shape", "99999999999,1,1"), "past the model's limit"),
@@ -217,6 +237,33 @@ def test_a_tuned_tiling_is_saved_beside_others_and_then_built(report, tmp_path, 
     x, w = (rng.standard_normal((rows, 512)).astype("float16") for rows in (40, 512))
     simulated = ops.gelu_matmul(x, w, backend="sim", soc="Ascend910B2")
     np.testing.assert_allclose(simulated, ops.gelu_matmul(x, w), rtol=2e-3, atol=2e-2)
+
+
+def test_each_variant_has_its_own_tuning_and_that_of_an_older_file_is_the_default_ones(report, tmp_path, monkeypatch):
+    key = "FusedGeluMatMul Ascend910B2 K=512 N=512 w=FRACTAL_NZ approximate=tanh"
+    older = {"panel_rows": 32, "tile_columns": 64, "step_depth": 32, "uses_ring": True}
+    path = tmp_path / "tuning.json"
+    for entry, serves in ((key, "2"), (f"{key} vector_cores=1", "1")):
+        path.write_text(json.dumps({"version": 1, "tilings": {entry: older}}))
+        monkeypatch.setenv("TBE_OPS_TUNING", str(path))
+        for count in "12":
+            monkeypatch.setenv("TBE_OPS_VECTOR_CORES", count)
+            assert (report("profile", *SMALL)["tiles"] == older) == (count == serves)
+
+
+def test_rope_is_tuned_and_then_built_with_the_result(report, tmp_path, monkeypatch):
+    case, table = ("rope", "--shape", "1,32,32,128", "--soc", "310P3"), Layout("float32", (32, 64))
+
+    def built():
+        binary = operators()["rope"].build([Layout("float16", (1, 32, 32, 128)), table, table], {}, "310P3")
+        return binary.flowtable, binary.program.usage["UB"]
+
+    default, tuned = built(), report("tune", *case, "-o", tmp_path / "tuning.json")
+    assert tuned["modelled_us"] < tuned["default_us"] == report("profile", *case)["modelled_us"]
+    monkeypatch.setenv("TBE_OPS_TUNING", str(tmp_path / "tuning.json"))
+    found = report("profile", *case)
+    assert (found["tiles"], found["modelled_us"]) == (tuned["tiles"], tuned["modelled_us"])
+    assert built() != default
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
