@@ -25,8 +25,16 @@ _FIGURES = {"mean_relative": "Mean rel.", "mean_limit": "Limit", "max_relative":
     help="A chip to simulate or compile for; repeatable. "
     "[default: sim: one for each kind of core; npu: this machine's, or Ascend910B1]",
 )
+@click.option(
+    "--timeout",
+    metavar="SECONDS",
+    type=click.IntRange(1, 10**6),
+    default=1200,
+    show_default=True,
+    help="For the npu backend: how long each run of a tool, such as atc, may take.",
+)
 @json_option
-def check(names: tuple[str, ...], backend: str, socs: tuple[str, ...], as_json: bool) -> None:
+def check(names: tuple[str, ...], backend: str, socs: tuple[str, ...], timeout: int, as_json: bool) -> None:
     """Compile the operators and compare them with float64.
 
     The mean relative error must be below Huawei's limit for the dtype, and the maximum below ten times that.
@@ -36,7 +44,8 @@ def check(names: tuple[str, ...], backend: str, socs: tuple[str, ...], as_json: 
     if backend == "npu":
         from tbe_ops.cli.check_npu import check_on_cann
 
-        raise click.exceptions.Exit(0 if check_on_cann(names, [find_chip(soc) for soc in socs], as_json) else FAILED)
+        passed = check_on_cann(names, [find_chip(soc) for soc in socs], as_json, timeout)
+        raise click.exceptions.Exit(0 if passed else FAILED)
 
     if socs and backend == "cpu":
         raise ArgumentError("--soc needs --backend sim or --backend npu; the cpu backend checks no chip")

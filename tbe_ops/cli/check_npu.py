@@ -27,13 +27,13 @@ _MODELS = {"onnx": "an ONNX model", "tensorflow": "a GraphDef"}
 _PLAIN_ADVICE = f"If a product passes only with one Vector core, set {VECTOR_CORES}=1 wherever CANN compiles it."
 
 
-def check_on_cann(names: Sequence[str], chips: Sequence[Chip], as_json: bool) -> bool:
-    """Print the report, and return whether every case passed."""
+def check_on_cann(names: Sequence[str], chips: Sequence[Chip], as_json: bool, seconds: float) -> bool:
+    """Print the report, and return whether every case passed. Each run of a tool may take `seconds`."""
     started = time.perf_counter()
     npu = find_npu()
     chips = list({chip.name: chip for chip in chips}.values()) or [CHIPS.get(npu or "", CHIPS[DEFAULT_SOC])]
     served = [(chip, cases) for chip in chips if (cases := chip_cases(chip, names))]
-    steps = [(chip, batch) for chip, cases in served for batch in batches(cases)]
+    steps = batches(served)
     if not steps:
         raise ArgumentError(f"{' and '.join(chip.name for chip in chips)} cannot run {' or '.join(names)}")
     toolkit = find_toolkit()
@@ -48,16 +48,16 @@ def check_on_cann(names: Sequence[str], chips: Sequence[Chip], as_json: bool) ->
         with writing(folder, folder), progress(len(steps) + len(served) + len(routes) + 1) as start:
             start("building the package")
             vendor = write_package(folder / "package", toolkit=toolkit)
-            checker = Checker(toolkit, vendor, folder)
-            for chip, batch in steps:
-                start(f"{chip.name} {batch[0].operator.name}, {len(batch)} cases")
-                outcomes += checker.check(chip, batch, run=chip.name == npu)
+            checker = Checker(toolkit, vendor, folder, seconds)
+            for batch in steps:
+                start(f"{batch.chip.name} {batch.cases[0].operator.name}, {len(batch.cases)} cases")
+                outcomes += checker.check(batch, run=batch.chip.name == npu)
             for chip, cases in served:
                 start(f"{chip.name}, an ONNX model and a GraphDef")
                 models += checker.check_models(chip, cases)
             for route in routes:
                 start(f"torch_npu, {route} mode")
-                through_torch += check_torch_npu.check_route(route, names, vendor, folder)
+                through_torch += check_torch_npu.check_route(route, names, vendor, folder, seconds)
     finally:
         passed = not any(outcome.faults for outcome in outcomes) and not any(model.faults for model in models)
         passed = passed and all(row["passed"] for row in through_torch)

@@ -10,7 +10,8 @@ from typing import Any
 import click
 
 from tbe_ops.deploy.custom_opp_path import CUSTOM_PATH
-from tbe_ops.deploy.toolkit import run_tool
+from tbe_ops.deploy.npu_check import HANG_ADVICE
+from tbe_ops.deploy.toolkit import TimeLimitError, run_tool
 
 _ROUTES = {"eager": "eager mode", "graph": "torchair's graphs"}
 
@@ -20,15 +21,21 @@ def routes() -> list[str]:
     return list(_ROUTES) if find_spec("torch_npu") else []
 
 
-def check_route(route: str, names: Sequence[str], vendor: Path, folder: Path) -> list[dict[str, Any]]:
+def check_route(route: str, names: Sequence[str], vendor: Path, folder: Path, seconds: float) -> list[dict[str, Any]]:
     """A row for each case that was started on the NPU, with the package in `vendor`. Files go in `folder`."""
     results, log = folder / f"torch_npu-{route}.jsonl", folder / f"torch_npu-{route}.log"
     results.write_bytes(b"")
     command = [sys.executable, "-m", "tbe_ops.torch.npu.trial", route, str(results), *names]
-    status, printed = run_tool(command, folder=folder, variables={CUSTOM_PATH: str(vendor)})
+    try:
+        status, printed = run_tool(command, folder=folder, variables={CUSTOM_PATH: str(vendor)}, seconds=seconds)
+        hang = None
+    except TimeLimitError as error:
+        status, printed, hang = 0, error.printed, f"{error}. {HANG_ADVICE}"
     log.write_text(printed, encoding="utf-8")
     lines = map(json.loads, results.read_text(encoding="utf-8").splitlines())
     rows = list({(row["operator"], row["case"]): row for row in lines}.values())  # a case's last line counts
+    if hang:
+        rows.append({"operator": None, "case": None, "faults": [hang]})
     if status and not any(row["faults"] for row in rows):
         last_words = "".join(printed.strip().splitlines()[-1:])
         rows.append({"operator": None, "case": None, "faults": [f"Python ended with status {status}: {last_words}"]})

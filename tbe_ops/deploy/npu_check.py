@@ -11,6 +11,7 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from tbe_ops.deploy.cases import ChipCase, cases_folder, singleop_entry, write_j
 from tbe_ops.deploy.custom_opp_path import CUSTOM_PATH
 from tbe_ops.deploy.diagnosis import explain, summarise
 from tbe_ops.deploy.tiny_models import graph_def, model_cases, onnx_model
-from tbe_ops.deploy.toolkit import find_tool, run_tool
+from tbe_ops.deploy.toolkit import TimeLimitError, find_tool, run_tool
 from tbe_ops.operators.judging import judge
 
 # A device's row in `npu-smi info` starts with its number and its model, as in "| 0     910B2".
@@ -32,6 +33,24 @@ _BOARD_MODEL = re.compile(r"NPU Name\s*:\s*(\d+)")
 
 _KEEP_DTYPES = "--precision_mode=must_keep_origin_dtype"  # by default ATC turns float32 into float16
 VECTOR_CORES = "TBE_OPS_VECTOR_CORES"  # read by impl/products/tiling.py
+HANG_ADVICE = f"A product with both Vector cores may hang; {VECTOR_CORES}=1 builds the plainer variant"
+_NPU_SMI_SECONDS = 60
+_TIME_ADVICE = "If this machine is only slow, raise --timeout. After a kernel hangs, the NPU may need a reset."
+
+
+class Batch(NamedTuple):
+    """The cases that share one start of a tool."""
+
+    chip: Chip
+    cases: list[ChipCase]
+    vector_cores: int | None  # if the kernel has a variant for each number
+
+
+class _ToolRun(NamedTuple):
+    status: int | None  # None if it was stopped at the time limit
+    log: Path
+    fault: str  # with the advice, what to say if it left no result
+    advice: list[str]
 
 
 @dataclass
@@ -61,31 +80,40 @@ def find_npu() -> str | None:
     tool = shutil.which("npu-smi")
     if tool is None:
         return None
-    status, printed = run_tool([tool, "info"])
+    status, printed = run_tool([tool, "info"], seconds=_NPU_SMI_SECONDS)
     row = _DEVICE_ROW.search(printed) if status == 0 else None
     if row is None:
         return None
     device, model = row.groups()
     if model == "910":
-        _, printed = run_tool([tool, "info", "-t", "board", "-i", device, "-c", "0"])
+        _, printed = run_tool([tool, "info", "-t", "board", "-i", device, "-c", "0"], seconds=_NPU_SMI_SECONDS)
         if board := _BOARD_MODEL.search(printed):
             model += f"_{board[1]}"
     return f"Ascend{model}"
 
 
-def batches(cases: Sequence[ChipCase]) -> list[list[ChipCase]]:
-    """The cases that share one start of a tool. bfloat16 goes apart, as msopst needs TensorFlow for it."""
-    grouped: dict[tuple[str, bool], list[ChipCase]] = {}
-    for case in cases:
-        grouped.setdefault((case.operator.declaration.stem, case.dtype == "bfloat16"), []).append(case)
-    return list(grouped.values())
+def batches(served: Sequence[tuple[Chip, Sequence[ChipCase]]]) -> list[Batch]:
+    """bfloat16 goes apart, as msopst needs TensorFlow for it.
+
+    A Cube kernel for a split chip has two variants. That with both Vector cores has no precedent and might hang the
+    NPU, so it comes after everything else.
+    """
+    grouped: dict[tuple[str, str, bool, int | None], Batch] = {}
+    for chip, cases in served:
+        for case in cases:
+            declaration = case.operator.declaration
+            for count in (1, 2) if chip.cube_vector_split and declaration.uses_cube else (None,):
+                key = chip.name, declaration.stem, case.dtype == "bfloat16", count
+                grouped.setdefault(key, Batch(chip, [], count)).cases.append(case)
+    return sorted(grouped.values(), key=lambda batch: batch.vector_cores == 2)
 
 
 class Checker:
     """Uses a built package where it lies, so that CANN's own folders stay as they are. Logs go in `folder`."""
 
-    def __init__(self, toolkit: Path, vendor: Path, folder: Path) -> None:
-        self._toolkit, self._vendor, self._folder = toolkit, vendor, folder
+    def __init__(self, toolkit: Path, vendor: Path, folder: Path, seconds: float) -> None:
+        """Each run of a tool may take `seconds`."""
+        self._toolkit, self._vendor, self._folder, self._seconds = toolkit, vendor, folder, seconds
         self._variables = {
             CUSTOM_PATH: str(vendor),
             # msopst's build of its runner finds AscendCL through these two.
@@ -95,18 +123,13 @@ class Checker:
             "PATH": os.pathsep.join([*os.get_exec_path(), str(find_tool(toolkit, "atc").parent)]),
         }
 
-    def check(self, chip: Chip, batch: Sequence[ChipCase], *, run: bool) -> list[Outcome]:
-        """A Cube kernel for a split chip is tried with both Vector cores, and with one."""
-        folder = self._folder / chip.name / f"{batch[0].operator.name}_{batch[0].dtype}"
-        if not (chip.cube_vector_split and batch[0].operator.declaration.uses_cube):
-            return self._check([Outcome(case, chip) for case in batch], folder, run)
-        both, one = ([Outcome(case, chip, count) for case in batch] for count in (2, 1))
-        return self._check(both, folder, run) + self._check(one, folder.with_name(f"{folder.name}_plain"), run)
-
-    def _check(self, outcomes: list[Outcome], folder: Path, run: bool) -> list[Outcome]:
+    def check(self, batch: Batch, *, run: bool) -> list[Outcome]:
+        outcomes, first = [Outcome(case, batch.chip, batch.vector_cores) for case in batch.cases], batch.cases[0]
+        name = f"{first.operator.name}_{first.dtype}" + "_plain" * (batch.vector_cores == 1)
+        folder = self._folder / batch.chip.name / name
         # ATC is slow to start, and its exit status is only the last case's,
-        # so each case gets its own run only after a failure.
-        if not self._compile(outcomes, folder / "all"):
+        # so each case gets its own run only after a failure. After a hang, each might take the whole limit again.
+        if self._compile(outcomes, folder / "all").status is not None and not outcomes[0].compiled:
             for outcome in outcomes:
                 self._compile([outcome], folder / outcome.case.name)
         compiled = [outcome for outcome in outcomes if outcome.compiled]
@@ -121,25 +144,24 @@ class Checker:
             folder.mkdir(parents=True)
             (folder / name).write_bytes(encode(chosen))
             command = atc.model_command("atc", Path(name), framework, Path("model.om"), chip, atc.precision_options([]))
-            status, printed, log = self._call("atc", command[1:], folder)
-            compiled = status == 0 and any(path.stat().st_size for path in folder.glob("*.om"))
-            faults, advice = ([], []) if compiled else ([summarise("atc", status, printed)], explain(printed))
+            ran = self._call("atc", command[1:], folder)
+            compiled = ran.status == 0 and any(path.stat().st_size for path in folder.glob("*.om"))
+            faults, advice = ([], []) if compiled else ([ran.fault], ran.advice)
             operators = [case.operator.name for case in chosen]
-            outcomes.append(ModelOutcome(chip.name, framework, operators, faults, advice, log))
+            outcomes.append(ModelOutcome(chip.name, framework, operators, faults, advice, ran.log))
         return outcomes
 
-    def _compile(self, outcomes: Sequence[Outcome], folder: Path) -> bool:
+    def _compile(self, outcomes: Sequence[Outcome], folder: Path) -> _ToolRun:
         folder.mkdir(parents=True)
         write_json(folder / "singleop.json", [singleop_entry(outcome.case) for outcome in outcomes])
         options = ["--singleop=singleop.json", f"--soc_version={outcomes[0].chip.name}", "--output=models"]
         options.append(_KEEP_DTYPES)
-        status, printed, log = self._call("atc", options, folder, outcomes[0].vector_cores)
-        compiled = status == 0 and len(list(folder.glob("models/*.om"))) >= len(outcomes)
+        ran = self._call("atc", options, folder, outcomes[0].vector_cores)
+        compiled = ran.status == 0 and len(list(folder.glob("models/*.om"))) >= len(outcomes)
         for outcome in outcomes:
-            outcome.compiled, outcome.log = compiled, log
-            outcome.faults = [] if compiled else [summarise("atc", status, printed)]
-            outcome.advice = [] if compiled else explain(printed)
-        return compiled
+            outcome.compiled, outcome.log = compiled, ran.log
+            outcome.faults, outcome.advice = ([], []) if compiled else ([ran.fault], ran.advice)
+        return ran
 
     def _run(self, outcomes: Sequence[Outcome], folder: Path) -> None:
         folder.mkdir()
@@ -155,29 +177,34 @@ class Checker:
         options += ["-conf", str(settings)]
         for path in (*self._vendor.glob("testcases/**/*"), settings, settings.parent, folder):
             path.chmod(path.stat().st_mode & ~0o022)  # msopst refuses what others may write, as under umask 002
-        status, printed, log = self._call("msopst", options, folder, outcomes[0].vector_cores)
+        ran = self._call("msopst", options, folder, outcomes[0].vector_cores)
         for outcome in outcomes:
-            outcome.log = log
+            outcome.log = ran.log
             results = _read_results(outcome.case, folder)
             if results is None:
-                outcome.faults, outcome.advice = [summarise("msopst", status, printed)], explain(printed)
+                outcome.faults, outcome.advice = [ran.fault], ran.advice
             else:
                 outcome.accuracy = judge(outcome.case.operator, outcome.case.case.arguments, results)
-                outcome.faults = list(outcome.accuracy.faults)
+                outcome.faults = [*outcome.accuracy.faults, *[ran.fault] * (ran.status is None)]
 
-    def _call(
-        self, tool: str, options: Sequence[str], folder: Path, vector_cores: int | None = None
-    ) -> tuple[int, str, Path]:
+    def _call(self, tool: str, options: Sequence[str], folder: Path, vector_cores: int | None = None) -> _ToolRun:
         command = [str(find_tool(self._toolkit, tool)), *options]
         variant = {VECTOR_CORES: str(vector_cores)} if vector_cores else {}
-        status, printed = run_tool(command, folder=folder, variables=self._variables | variant)
         log = folder / f"{tool}.log"
+        try:
+            status, printed = run_tool(
+                command, folder=folder, variables=self._variables | variant, seconds=self._seconds
+            )
+            ran = _ToolRun(status, log, summarise(tool, status, printed), explain(printed))
+        except TimeLimitError as error:
+            fault = f"{error}. {HANG_ADVICE}" if vector_cores == 2 else str(error)
+            printed, ran = error.printed, _ToolRun(None, log, fault, [_TIME_ADVICE])
         settings = (
             f"{name}={shlex.quote(value)}" for name, value in {**variant, CUSTOM_PATH: str(self._vendor)}.items()
         )
         again = f"cd {shlex.quote(str(folder))} && {' '.join(settings)} {shlex.join(command)}"
         log.write_text(f"$ {again}\n{printed}", encoding="utf-8")
-        return status, printed, log
+        return ran
 
 
 def _read_results(case: ChipCase, folder: Path) -> tuple[Tensor, ...] | None:

@@ -3,8 +3,11 @@
 import os
 import re
 import shutil
+import signal
 import subprocess
+import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from tbe_ops.core.errors import ToolchainError
@@ -17,6 +20,7 @@ _DEFAULTS = tuple(
     f"{root}/{folder}" for root in ("~/Ascend", "/usr/local/Ascend") for folder in ("cann", "ascend-toolkit/latest")
 )
 _TOOL_FOLDERS = ("bin", "compiler/bin", "python/site-packages/bin")
+_SECONDS_TO_DIE = 5
 _SET_ENV = "run `source <Ascend>/cann/set_env.sh` in this shell (before CANN 8.5, ascend-toolkit/set_env.sh)"
 
 
@@ -86,21 +90,46 @@ def numpy_advice(toolkit: Path | None) -> str | None:
     return "CANN before 9.0 needs NumPy 1 in the python3 on PATH, so keep tbe-ops in an environment of its own."
 
 
+class TimeLimitError(ToolchainError):
+    def __init__(self, tool: str, seconds: float, printed: str) -> None:
+        super().__init__(f"{tool} did not finish within {seconds:g} s, and was stopped")
+        self.printed = printed
+
+
 def run_tool(
-    command: Sequence[str], *, folder: Path | None = None, variables: Mapping[str, str] | None = None
+    command: Sequence[str],
+    *,
+    folder: Path | None = None,
+    variables: Mapping[str, str] | None = None,
+    seconds: float | None = None,
 ) -> tuple[int, str]:
-    """Run a tool without a shell. Returns its exit status and all that it printed."""
-    try:
-        done = subprocess.run(
-            command,
-            cwd=folder,
-            env={**os.environ, **(variables or {})},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            encoding="utf-8",
-            errors="replace",
-        )
-    except OSError as error:
-        raise ToolchainError(f"cannot start {command[0]}: {error.strerror}") from error
-    return done.returncode, done.stdout
+    """Run a tool without a shell. Returns its exit status and all that it printed.
+
+    After `seconds` it is killed with all that it started, since what hangs on an NPU is a child of the tool.
+    """
+    # Not a pipe, which a child that is stuck in the driver would hold open.
+    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as output:
+        try:
+            tool = subprocess.Popen(
+                command,
+                cwd=folder,
+                env={**os.environ, **(variables or {})},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=seconds is not None,
+            )
+        except OSError as error:
+            raise ToolchainError(f"cannot start {command[0]}: {error.strerror}") from error
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                tool.wait(seconds)
+        finally:
+            if is_stopped := tool.poll() is None:
+                (os.kill if seconds is None else os.killpg)(tool.pid, signal.SIGKILL)
+                with suppress(subprocess.TimeoutExpired):
+                    tool.wait(_SECONDS_TO_DIE)
+        output.seek(0)
+        if is_stopped and seconds is not None:
+            raise TimeLimitError(Path(command[0]).name, seconds, output.read())
+        return tool.returncode, output.read()

@@ -3,6 +3,8 @@
 import json
 import os
 import tempfile
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,7 @@ from tbe_ops.core.declarations import packaged_declarations
 from tbe_ops.deploy.cases import chip_cases
 from tbe_ops.deploy.package import write_package
 from tbe_ops.deploy.tiny_models import graph_def, model_cases, onnx_model
+from tbe_ops.deploy.toolkit import run_tool
 
 # As if the kernel of an open FRACTAL_NZ case did not compile.
 FAILING_ATC = """
@@ -81,6 +84,45 @@ def test_with_an_npu_every_case_is_run_and_judged(cli, cann):
     assert all(row["ran"] and 0 < row["mean_relative"] < row["mean_limit"] for row in report["cases"])
     products = [row["case"] for row in report["cases"] if row["operator"] == "gelu_matmul"]
     assert 2 * sum(case.endswith("one Vector core") for case in products) == len(products)
+    unprecedented = [row["operator"] == "gelu_matmul" and "one Vector" not in row["case"] for row in report["cases"]]
+    assert unprecedented == sorted(unprecedented)
+
+
+def test_a_hung_tool_is_stopped_with_its_children_and_the_plainer_variant_is_named(cli, cann, monkeypatch, tmp_path):
+    def impatient(command, **options):
+        hangs = command[0].endswith("msopst") and options["variables"].get("TBE_OPS_VECTOR_CORES") == "2"
+        return run_tool(command, **options | {"seconds": options["seconds"] / 100} if hangs else options)
+
+    monkeypatch.setattr("tbe_ops.deploy.npu_check.run_tool", impatient)
+    cann.add_tool("npu-smi", NPU_SMI)
+    pid = tmp_path / "runner"
+    hang = f"echo launched; sleep 600 & echo $! > {pid}; wait"
+    (cann.home / "bin/msopst").write_text(f'#!/bin/sh\n[ "$TBE_OPS_VECTOR_CORES" != 2 ] || {{ {hang}; }}\n')
+    status, report = check(cli, "gelu_matmul", "--timeout", 100)
+    plain, *_, both = report["cases"]
+    assert status == 1 and "left no result" in plain["faults"][0]
+    assert "msopst did not finish within 1 s" in both["faults"][0] and "TBE_OPS_VECTOR_CORES=1" in both["faults"][0]
+    assert "--timeout" in both["advice"][0] and "launched" in Path(both["log"]).read_text()
+    for _ in range(500):
+        with suppress(OSError):
+            if Path(f"/proc/{int(pid.read_text())}/cmdline").read_bytes():  # empty once it has ended
+                time.sleep(0.01)
+                continue
+        break
+    else:
+        pytest.fail("the tool's child still runs")
+
+
+def test_a_hung_compiler_is_not_started_again_for_each_case(cli, cann, monkeypatch):
+    def hang(command, **options):
+        started.append(command)
+        return run_tool(["sleep", "600"], seconds=0.01)
+
+    started = []
+    monkeypatch.setattr("tbe_ops.deploy.npu_check.run_tool", hang)
+    status, report = check(cli, "rope", "--soc", "310P3")
+    assert status == 1 and len(started) == 3  # the cases, and a model of each framework
+    assert all("did not finish" in row["faults"][0] for row in report["cases"] + report["models"])
 
 
 def test_another_chip_is_only_compiled_for(cli, cann):

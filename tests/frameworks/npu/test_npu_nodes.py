@@ -144,14 +144,14 @@ assert "tbe_ops.impl.fused_rms_norm" not in sys.modules
     ],
 )
 def test_check_reports_a_trial_that_ends_early(monkeypatch, tmp_path, capsys, lines, status, expected):
-    def run_tool(command, folder, variables):
+    def run_tool(command, folder, variables, seconds):
         faults = {"started": '["the process ended"]', "passed": "[]"}
         rows = (f'{{"operator": "rope", "case": "float16", "faults": {faults[line]}}}\n' for line in lines)
         Path(command[4]).write_text("".join(rows))
         return status, "Traceback\nImportError: libhccl.so\n"
 
     monkeypatch.setattr(check_torch_npu, "run_tool", run_tool)
-    rows = check_torch_npu.check_route("eager", ["rope"], tmp_path, tmp_path)
+    rows = check_torch_npu.check_route("eager", ["rope"], tmp_path, tmp_path, seconds=60)
     check_torch_npu.print_rows(rows)
     assert capsys.readouterr().out.startswith(expected)
     assert all(row["passed"] for row in rows) == (status == 0)
