@@ -14,9 +14,10 @@ from tbe_ops.core.binding import Layout
 from tbe_ops.core.cases import normal, stored
 from tbe_ops.core.chips import CHIPS
 from tbe_ops.emulator import emulate, load_impl
+from tbe_ops.emulator.aicore.trace import Trace
 from tbe_ops.emulator.tbe.common.op_context import OpContext
 from tbe_ops.operators import judging as check
-from tbe_ops.operators.registry import operators
+from tbe_ops.operators.registry import operators, packaged_operators
 from tbe_ops.operators.rope.cases import rope_case
 
 # Each number of cores that a kernel may be tiled for, and each family.
@@ -27,8 +28,12 @@ each_chip = pytest.mark.parametrize("soc", TIK_CHIPS)
 each_design = pytest.mark.parametrize("soc", DESIGNS)
 
 
+def seeds(always, in_all):
+    return [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= always)) for seed in range(in_all)]
+
+
 def assert_matches_cpu(name, soc, arguments):
-    operator = operators()[name]
+    operator = packaged_operators()[name]
     simulated, on_cpu = (operator.function(**arguments, backend=backend, soc=soc) for backend in ("sim", "cpu"))
     assert check.judge(operator, arguments, simulated).faults == ()
     product_dtype = "float16" if name.endswith("_matmul") else None
@@ -53,7 +58,7 @@ def pick(rng, *choices):
 
 
 @each_chip
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", seeds(2, 6))
 def test_a_random_product(soc, seed):
     rng = np.random.default_rng([seed, TIK_CHIPS.index(soc)])
     m, k, n = (int(2 ** rng.uniform(0, 9.6)) for _ in range(3))
@@ -74,7 +79,7 @@ def gated_product(m, k, n, seed=0, **options):
 
 
 @each_chip
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))])
+@pytest.mark.parametrize("seed", seeds(1, 4))
 def test_a_random_gated_product(soc, seed):
     rng = np.random.default_rng([seed, TIK_CHIPS.index(soc), 1])
     m, k, n = (int(2 ** rng.uniform(0, 9.6)) for _ in range(3))
@@ -95,9 +100,20 @@ def test_each_variant_for_split_cores(m, vector_cores, monkeypatch):
     monkeypatch.setenv("TBE_OPS_VECTOR_CORES", vector_cores)
     assert_matches_cpu("gelu_matmul", "Ascend910B1", product(m, 1040, 400, format="FRACTAL_NZ", bias=None))
     layouts = [Layout("float16", (m, 1040)), Layout("float16", (1040, 400), "FRACTAL_NZ")]
-    program = operators()["gelu_matmul"].build(layouts, {}, "910B1").program
-    shares = any(workspace.name.startswith("shared") for workspace in program.workspaces)
-    assert program.has_subblocks == shares == (vector_cores == "2")
+    built = operators()["gelu_matmul"].build(layouts, {}, "910B1")
+    names = {each.form.call.name for each in Trace(built.program, built.flowtable).instructions(0)}
+    assert built.program.has_subblocks == ("block_barrier_all" in names) == (vector_cores == "2")
+
+
+@pytest.mark.parametrize(("m", "row_parts", "sharers"), [(520, 2, 3), (16, 2, 3), (520, 2, 1)])
+def test_cores_that_share_a_ring_meet_equally_often_whatever_their_panels(m, row_parts, sharers):
+    """The first cores have one panel more than the last. The host would divide only a far larger product so."""
+    arguments = gated_product(m, 800, 96, bias=None)
+    inputs = [arguments[name] for name in ("gate", "up", "w")]
+    built = operators()["gated_matmul"].build([Layout("float16", each.shape) for each in inputs], {}, "910B1")
+    result = np.empty((m, 96), "float16")
+    run_program(replace(built, flowtable=[m, 3 * row_parts, row_parts, 3, sharers]), inputs, [result])
+    assert check.judge(operators()["gated_matmul"], arguments, result).faults == ()
 
 
 def test_an_unknown_variant_is_refused(monkeypatch):
@@ -106,19 +122,32 @@ def test_an_unknown_variant_is_refused(monkeypatch):
         ops.gelu_matmul(**product(1, 16, 16), backend="sim")
 
 
-@each_design
 @pytest.mark.parametrize(
-    ("m", "k", "n", "format"),
+    ("soc", "m", "k", "n", "format"),
     [
-        (1, 1, 1, "ND"),
-        (33, 17, 3, "ND"),
-        (3, 11008, 40, "ND"),
-        (2, 53248, 16, "FRACTAL_NZ"),
-        (5, 48, 9000, "FRACTAL_NZ"),
+        pytest.param(soc, *case, marks=[pytest.mark.slow] * (soc.removeprefix("Ascend") not in always))
+        for *case, always in [
+            (1, 1, 1, "ND", ["910B1", "910A", "310P3"]),
+            (33, 17, 3, "ND", ["910B1", "910A", "310P3"]),
+            (3, 11008, 40, "ND", ["910A"]),
+            (2, 53248, 16, "FRACTAL_NZ", ["910B1"]),
+            (5, 48, 9000, "FRACTAL_NZ", ["910B1", "310P3"]),
+        ]
+        for soc in DESIGNS
     ],
 )
 def test_extreme_sizes_of_a_product(soc, m, k, n, format):
     assert_matches_cpu("gelu_matmul", soc, product(m, k, n, format=format))
+
+
+def test_tiles_leave_in_pieces_between_segments_of_an_odd_number_of_chunks():
+    """One core has three tiles of three fractals, and segments of 11 chunks and of 10 and a rest."""
+    arguments = gated_product(40, 5400, 520, format="FRACTAL_NZ")
+    inputs = [arguments["gate"], arguments["up"], arguments["w"].data, arguments["bias"]]
+    operator, result = operators()["gated_matmul"], np.empty((40, 520), "float16")
+    built = operator.build(check.input_layouts(operator, arguments), {}, "310P3")
+    run_program(replace(built, flowtable=[40, 1, 1, 1, 1]), inputs, [result])
+    assert check.judge(operator, arguments, result).faults == ()
 
 
 @pytest.mark.parametrize(("soc", "m"), [("Ascend910B4", 5200), ("Ascend310P3", 2100)])
@@ -150,7 +179,7 @@ def test_gelu_of_every_float16_is_within_one_step(soc, approximate):
 
 
 @each_chip
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", seeds(3, 8))
 def test_a_random_rope(soc, seed):
     rng = np.random.default_rng([seed, TIK_CHIPS.index(soc)])
     head = pick(rng, 2, 6, 22, 64, 80, 96, 128, 256, 33)
@@ -171,10 +200,10 @@ def test_a_random_rope(soc, seed):
     assert_matches_cpu("rope", soc, case.arguments)
 
 
-@pytest.mark.parametrize("layout", ["BSND", "BNSD"])
+@pytest.mark.parametrize(("layout", "shape"), [("BSND", (2, 27, 130, 128)), ("BNSD", (2, 150, 24, 128))])
 @pytest.mark.parametrize(("mode", "rotary_dim"), [("half", 128), ("half", 20), ("interleaved", 128)])
-def test_many_full_tiles_of_rope(layout, mode, rotary_dim):
-    case = rope_case((2, 150, 130, 128), "float16", mode, layout, rotary_dim=rotary_dim, rows="per batch")
+def test_many_full_tiles_of_rope(layout, shape, mode, rotary_dim):
+    case = rope_case(shape, "float16", mode, layout, rotary_dim=rotary_dim, rows="per batch")
     assert_matches_cpu("rope", "Ascend310P3", case.arguments)
 
 
@@ -182,8 +211,6 @@ def test_many_full_tiles_of_rope(layout, mode, rotary_dim):
 @pytest.mark.parametrize("head", [64, 80, 96, 128, 256])
 @pytest.mark.parametrize("mode", ["half", "interleaved"])
 def test_common_heads_move_no_single_elements(soc, head, mode):
-    from tbe_ops.emulator.aicore.trace import Trace
-
     table = Layout("float32", (64, head // 2))
     built = operators()["rope"].build([Layout("float16", (1, 64, 4, head)), table, table], {"mode": mode}, soc)
     names = {instruction.form.call.name for instruction in Trace(built.program, built.flowtable).instructions(0)}
@@ -261,7 +288,7 @@ def test_the_panel_stays_on_the_core_or_in_l2(soc, has_ring):
     workspace = sum(built.program.compile_info["tiling"]["workspaces"])
     rings = sum(each.size for each in built.program.workspaces if each.name.startswith("ring"))
     assert 0 < rings < CHIPS[soc].l2_size / 2 if has_ring else workspace == 0
-    assert workspace < CHIPS[soc].l2_size * 3 / 4
+    assert workspace < CHIPS[soc].l2_size * 2 / 3
     if has_ring:  # a long product goes over its rings, its relay and the weight again and again
         (relay,) = (each.size for each in built.program.workspaces if each.name.startswith("relay"))
         assert rings + relay + 2 * 4096 * 4096 <= CHIPS[soc].l2_size
@@ -272,7 +299,7 @@ def test_every_kind_of_tiling_gives_the_same_result(soc, tmp_path, monkeypatch):
     arguments = product(150, 330, 200, format="FRACTAL_NZ", transpose_w=True)
     with emulate(soc):
         tiling = load_impl("products.tiling")
-        problem = tiling.Problem((-1, 330), 200, transpose_w=True)
+        problem = tiling.Problem((-1, 330), 200, transpose_w=True, vector_cores=tiling.vector_core_count())
         key, fitting = problem.key, tiling.candidates(problem)
     for index, tiles in enumerate([*fitting[:: len(fitting) // 4 | 1], fitting[-1]]):
         path = tmp_path / f"{index}.json"
@@ -285,9 +312,31 @@ def test_every_kind_of_tiling_gives_the_same_result(soc, tmp_path, monkeypatch):
         ops.gelu_matmul(**arguments, backend="sim", soc=soc)
 
 
-@pytest.mark.parametrize("soc", [*DESIGNS, "Ascend310B1"])
-def test_the_norms_pass_their_check(soc):
-    for operator, case in check.plan(["layer_norm", "add_rms_norm"], CHIPS[soc]):
+@pytest.mark.parametrize("seed", range(3))
+def test_any_tiling_of_rope_gives_the_same_result(seed, tmp_path, monkeypatch):
+    mode, rotated, layout = [("half", 64, "BSND"), ("half", 20, "BNSD"), ("interleaved", 64, "BSND")][seed]
+    arguments = rope_case((2, 37, 9, 64), "float16", mode, layout, rotary_dim=rotated, table_dtype="float32").arguments
+    expected = ops.rope(**arguments, backend="sim", soc="310P3")
+    with emulate("310P3"):
+        tiling = load_impl("rope.tiling")
+        shapes = (arguments["x"].shape, arguments["cos"].shape, None)
+        problem = tiling.Problem(*shapes, "float16", "float32", None, mode, layout, rotated, is_dynamic=True)
+        key, fitting = problem.key, tiling.candidates(problem)
+    for index, tiles in enumerate([fitting[0], fitting[len(fitting) // 2], fitting[-1]]):
+        path = tmp_path / f"{index}.json"
+        path.write_text(json.dumps({"version": 1, "tilings": {key: tiles._asdict()}}))
+        monkeypatch.setenv("TBE_OPS_TUNING", str(path))
+        np.testing.assert_array_equal(ops.rope(**arguments, backend="sim", soc="310P3"), expected)
+
+    path.write_text(json.dumps({"version": 1, "tilings": {key: {**tiles._asdict(), "rows": 4096}}}))
+    with pytest.raises(ops.ArgumentError, match="does not fit"):
+        ops.rope(**arguments, backend="sim", soc="310P3")
+
+
+@pytest.mark.parametrize("step", [5, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("first", "soc"), list(enumerate([*DESIGNS, "Ascend310B1"])))
+def test_the_norms_pass_their_check(first, soc, step):
+    for operator, case in check.plan(["layer_norm", "add_rms_norm"], CHIPS[soc])[first % step :: step]:
         assert_matches_cpu(operator.name, soc, case.arguments)
 
 

@@ -4,6 +4,7 @@ import inspect
 import itertools
 import json
 import math
+from random import Random
 
 import numpy as np
 import pytest
@@ -100,9 +101,10 @@ def offered_combinations(stem, args, soc="Ascend910B1"):
 @each_norm
 @pytest.mark.parametrize("soc", SOCS)
 @pytest.mark.parametrize("mode", ["dynamic", "static"])
-def test_every_listed_combination_builds(stem, soc, mode):
-    declaration = declarations()[stem.removeprefix("fused_")]
-    for combination in listed_combinations(stem, soc):
+@pytest.mark.parametrize("share", [4, pytest.param(1, marks=pytest.mark.slow)], ids=["a quarter", "all"])
+def test_the_listed_combinations_build(stem, soc, mode, share):
+    declaration, listed = declarations()[stem.removeprefix("fused_")], listed_combinations(stem, soc)
+    for combination in Random(stem + soc + mode).sample(listed, len(listed) // share):
         shape, ori_format, axes = EXAMPLES[combination[0][1], combination[len(declaration.inputs) - 1][1]]
         if mode == "static":
             shape = tuple(5 if length == -1 else length for length in shape)
