@@ -36,9 +36,9 @@ def fused_activation_grad_compute(
     with_y: bool,
     kernel_name: str,
 ) -> list[tvm.Tensor]:
-    wide = [None if tensor is None else dsl.cast_to(tensor, "float32") for tensor in (dy, x, up)]
+    upstream, values, factor = (None if tensor is None else dsl.cast_to(tensor, "float32") for tensor in (dy, x, up))
     zero = dsl.broadcast(tvm.const(0, "float32"), [1])
-    results = _gradients(dsl, *wide, activation=activation, with_y=with_y)
+    results = _gradients(dsl, upstream, values, factor, activation, with_y)
     return [rounded(zero if result is None else result, x.dtype) for result in results]
 
 

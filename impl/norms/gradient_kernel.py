@@ -104,7 +104,7 @@ class _Tile:
         def row_operand(name: str, dtype: str = "float32") -> Operand:
             return Operand(program.buffer(name, dtype, pitch), 0)
 
-        self._matrices = {
+        self._matrices: dict[str, tuple[Rows, Operand]] = {
             name: (Rows(program, tensors[name], width, size), operand(f"{name}_tile", problem.dtype))
             for name in ("dy", "x", "dsum", "dx")
             if name in tensors
