@@ -1,0 +1,51 @@
+"""`fuse`'s options on a GraphDef, and a GraphDef that has some of our nodes."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import tensorflow as tf
+
+import tbe_ops as ops
+
+# In a process in which TensorFlow does not know our nodes, and cannot be taught them.
+FUSE_THE_REST = """
+import json, sys, tbe_ops as ops
+print(json.dumps(ops.fuse(*sys.argv[1:]).to_json()))
+"""
+
+
+def save_block(path, scale=1):
+    random = np.random.default_rng(0)
+    v, w = (random.standard_normal(shape, "float32") for shape in ((32, 64), (64, 32)))
+
+    def norm(x):
+        return x * tf.math.rsqrt(tf.reduce_mean(x * x, -1, keepdims=True) + 1e-6)
+
+    with tf.Graph().as_default() as graph:
+        x = tf.compat.v1.placeholder("float32", [None, 8, 32], "x")
+        hidden = tf.matmul(tf.nn.gelu(norm(x)), v)
+        x = norm(x + tf.matmul(tf.nn.gelu(hidden), w * scale))
+        norm(tf.reshape(x, tf.concat([tf.shape(x)[:-1], [2, 16]], 0)))
+    path.write_bytes(graph.as_graph_def().SerializeToString())
+    return path
+
+
+def test_float16_products_are_decided_at_the_given_shape(tmp_path):
+    model, options = save_block(tmp_path / "a.pb", scale=1e6), {"soc": "310P3", "input_shape": "x:4,8,32"}
+    report = ops.fuse(model, tmp_path / "b.pb", dtype="float16", skip="rms_norm", verify=True, **options)
+    assert report.fused == {"FusedGeluMatMul": 1} and report.verification.passed
+    assert report.modelled["GeluMatMul"].before_us > report.modelled["GeluMatMul"].after_us
+    assert sum("w does not fit float16" in miss.reason for miss in report.near_misses) == 1
+
+
+def test_the_rest_is_fused_without_a_compiler(tmp_path):
+    model = save_block(tmp_path / "a.pb")
+    whole = ops.fuse(model, tmp_path / "whole.pb")
+    assert whole.fused == {"FusedAddRmsNorm": 1, "FusedGeluMatMul": 2, "FusedRmsNorm": 2}
+    ops.fuse(model, tmp_path / "part.pb", skip="add_rms_norm")
+    environment = os.environ | {"CXX": "false", "TBE_OPS_CACHE": str(tmp_path / "cache")}
+    command = [sys.executable, "-c", FUSE_THE_REST, tmp_path / "part.pb", tmp_path / "rest.pb"]
+    assert json.loads(subprocess.check_output(command, env=environment, timeout=300))["fused"] == whole.fused
