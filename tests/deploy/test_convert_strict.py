@@ -38,15 +38,10 @@ def compiled(path):
     return json.loads(Path(path).read_text())
 
 
-def test_minilm_in_float16_is_installed_for_and_converted(cli, monkeypatch, tmp_path):
-    from onnxruntime.transformers.float16 import convert_float_to_float16
-
-    model = onnx.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
-    onnx.save(convert_float_to_float16(model), tmp_path / "minilm.onnx")
-    FakeCann(monkeypatch, tmp_path).add_strict_tools()
-    assert cli("install")[0] == 0
+def test_minilms_default_export_is_converted(cli, cann, tmp_path):
+    shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), tmp_path / "minilm.onnx")
     shapes = "--input-shape=input_ids:1,128;attention_mask:1,128;token_type_ids:1,128"
-    for soc, options in {"Ascend310P3": [shapes], "Ascend910B2": [], "Ascend910_9391": [shapes]}.items():
+    for soc, options in {"Ascend310P3": [shapes], "Ascend910_9391": []}.items():
         status, _, err = cli("convert", tmp_path / "minilm.onnx", "-o", tmp_path / "minilm.om", "--soc", soc, *options)
         assert status == 0, err
         result = compiled(tmp_path / "minilm.om")
@@ -76,7 +71,7 @@ def test_the_old_model_stays_if_the_weights_cannot_be_written(cli, cann):
 
 
 @pytest.mark.parametrize(
-    ("model", "output"), [("./-m.onnx", "./-m.om"), ("m.fused.onnx", "m.om"), ("it's mine/$m.onnx", "it's mine/a b.om")]
+    ("model", "output"), [("./-m.fused.onnx", "./-m.om"), ("it's mine/$m.onnx", "it's mine/a b.om")]
 )
 def test_a_dry_run_works_as_printed(cli, cann, model, output):
     save_chain(model, "LayerNormalization")

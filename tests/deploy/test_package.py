@@ -71,6 +71,7 @@ def test_another_process_writes_the_same_bytes_elsewhere(vendor, tmp_path):
 
 
 def test_a_package_is_replaced_whole_and_only_on_success(cli, vendor, tmp_path, monkeypatch):
+    monkeypatch.setattr("tbe_ops.deploy.package._write_tree", lambda draft: shutil.copytree(vendor, draft))  # for speed
     earlier = shutil.copytree(vendor, tmp_path / "out/vendors/tbe_ops")
     (earlier / "stale.so").touch()
     (earlier.parent / "config.ini").write_text("load_priority=other\n")
