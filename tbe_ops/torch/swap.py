@@ -5,6 +5,7 @@ import inspect
 from types import FunctionType
 from typing import Any
 
+import torch
 from torch import nn
 
 from tbe_ops.torch import layers
@@ -23,6 +24,10 @@ def examine(module: nn.Module) -> Findings:
     if type(module) in _LAYERS:
         found.sites.append(Site("", _LAYERS[type(module)][1]))
         return found
+    if isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule):
+        return Findings(
+            left=["it is a graph, so patch the model before it is traced or scripted"] if module._modules else []
+        )
     norms.find(module, found)
     if not found.sites:
         for part in (blocks, rotations, encoder_layer):
@@ -48,7 +53,7 @@ def _without_ours(kind: type) -> type:
     if "stock_class" in vars(kind) or kind in (layers.LayerNorm, layers.RMSNorm):
         return kind.__bases__[0]
     bases = tuple(map(_without_ours, kind.__bases__))
-    if bases == kind.__bases__ or issubclass(kind, layers.AddLayerNorm | layers.AddRMSNorm):
+    if bases == kind.__bases__:
         return kind
     return type(kind)(kind.__name__, bases, dict(vars(kind)))  # made from ours since, as by FSDP or a parametrization
 

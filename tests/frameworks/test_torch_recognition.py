@@ -1,6 +1,7 @@
 """`patch` on hand-written models: what it knows by its results, what it must leave, and what keeps working."""
 
 import copy
+import itertools
 import sys
 from collections import Counter
 
@@ -210,6 +211,55 @@ def test_a_rotation_is_fused_for_each_order_of_axes_that_it_is_given():
     for heads, angles, calls in [(x, ANGLES[:5, None], 1), (x.transpose(1, 2), ANGLES[:5], 1), (x, ANGLES[0], 0)]:
         assert assert_same(stock, model, heads, angles.cos(), angles.sin()).total() == calls
     assert "depends on the size" in fused.patch(RotatingShortInputs()).skipped[""]
+
+
+def swap_halves(x):
+    first, second = x.chunk(2, -1)
+    return torch.cat((-second, first), -1)
+
+
+class Rotary(nn.Module):
+    def forward(self, x):
+        angles = ANGLES[: x.shape[2]].repeat(1, 2)
+        return angles.sin() * swap_halves(x) + x * angles.cos()
+
+
+class RotaryInOnePiece(nn.Module):
+    def forward(self, x):
+        return x * ANGLES.repeat(1, 2).cos() + torch.cat((-x[..., 4:], x[..., :4]), -1) * ANGLES.repeat(1, 2).sin()
+
+
+def test_a_rotation_that_is_written_out_is_fused_or_named():
+    stock, model, report = twins(nn.ModuleList([Rotary(), RotaryInOnePiece()]))
+    assert (report.swapped, list(report.skipped)) == ({"0": "FusedRope"}, ["1"])
+    assert assert_same(stock[0], model[0], X.view(2, 2, 5, 8).clone().requires_grad_()) == {"FusedRope": 1}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_graph_is_left():
+    for graph in (torch.jit.script(Scriptable()), torch.fx.symbolic_trace(Scriptable())):
+        assert "it is a graph" in fused.patch(graph).skipped[""]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_a_norm_returns_the_stock_dtype_for_every_pair_of_dtypes():
+    from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
+    from transformers.models.llama.modeling_llama import LlamaRMSNorm
+    from transformers.models.t5.modeling_t5 import T5LayerNorm
+
+    kinds, floats = (
+        (nn.LayerNorm, nn.RMSNorm, Gemma3RMSNorm, LlamaRMSNorm, T5LayerNorm),
+        (torch.float32, torch.bfloat16, torch.float16),
+    )
+    for kind, of_x, of_weights, autocast in itertools.product(kinds, floats, floats, (False, True)):
+        stock, model, _ = twins(shaken(kind(16)).to(of_weights))
+        with torch.autocast("cpu", enabled=autocast):
+            try:
+                expected = stock(X.to(of_x))
+            except RuntimeError:
+                continue
+            torch.testing.assert_close(model(X.to(of_x)), expected, rtol=0.02, atol=0.02)
 
 
 @pytest.mark.parametrize("norm_first", [False, True])

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 from tbe_ops.torch import layers
-from tbe_ops.torch.recognition import activations, code, steps
+from tbe_ops.torch.recognition import activations, code, rotations, steps
 from tbe_ops.torch.recognition.activations import Activation
 from tbe_ops.torch.recognition.findings import Findings, Site
 from tbe_ops.torch.recognition.probing import ABSENT, Unrecognised
@@ -38,6 +38,7 @@ def find(module: nn.Module, found: Findings) -> None:
                 found.left.append(f"the source of its {name} cannot be read")
             continue
         sites = _fuse_activations(method, found.left) + _fuse_halves(method, found.left) + _fuse_sums(method)
+        sites += rotations.fuse_expressions(method, found.left)
         if sites:
             try:
                 found.methods[name] = method.rewritten()

@@ -146,9 +146,12 @@ def _forward(stock: Callable[..., Any], norm: Norm) -> Callable[..., Any]:
         elif gamma is not None and gamma.dtype is not dtype:
             gamma = gamma.float()
         weights = (gamma, beta) if norm.centred else (gamma,)
-        if not (serves(name, wide, *weights) and x.ndim > 1 and x.stride(-1) == 1 and _fits(x, norm.width, weight)):
+        if not (serves(name, wide, *weights) and x.ndim > 1 and _fits(x, norm.width, weight)):
             return stock(self, x)
-        if norm.keeps_strides and x.ndim > 2 and x.stride(-3) < x.stride(-2):  # heads, moved in front of the tokens
+        is_view = not x.is_contiguous()
+        if is_view and norm.keeps_strides and x.stride(-1) != 1:  # the caller may rely on getting those strides back
+            return stock(self, x)
+        if is_view and norm.keeps_strides and x.ndim > 2 and x.stride(-3) < x.stride(-2):  # heads before tokens
             return operator(wide.transpose(-3, -2), *weights, epsilon=epsilon).transpose(-3, -2)
         return operator(wide, *weights, epsilon=epsilon)
 
