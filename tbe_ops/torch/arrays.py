@@ -3,6 +3,7 @@
 `flatten` is avoided, since the batching behind `is_grads_batched` lacks it.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,8 +20,8 @@ rsqrt, sigmoid, exp, erfc, sum = torch.rsqrt, torch.sigmoid, torch.exp, torch.er
 def operator(name: str, /, **attributes: Any) -> Callable[..., Any]:
     from tbe_ops.torch.library import CALLS  # which is built on this module
 
-    call, values = CALLS[name], [attributes[each.name] for each in framework_declarations()[name].attributes]
-    return lambda *inputs: call(*inputs, *values)
+    values = tuple(attributes[each.name] for each in framework_declarations()[name].attributes)
+    return functools.partial(CALLS[name], values)
 
 
 def wide(tensor: Tensor) -> Tensor:
@@ -44,8 +45,6 @@ def shape(tensor: Tensor) -> Sequence[int]:
 
 
 def reshape(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    if len(shape) == 1:  # as for a norm's parameters, where a microsecond counts
-        return tensor if tensor.ndim == 1 else tensor.reshape(-1)
     return tensor.reshape(shape)
 
 
@@ -58,15 +57,11 @@ def _moves(axes: tuple[int, ...], rank: int) -> tuple[list[int], list[int]]:
 
 
 def merge(tensor: Tensor, axes: tuple[int, ...]) -> Tensor:
-    if axes == (-1,):
-        return tensor
     moved, kept = tensor.movedim(*_moves(axes, tensor.ndim)), tensor.ndim - len(axes)
     return moved.reshape(*moved.shape[:kept], math.prod(moved.shape[kept:]))
 
 
 def unmerge(merged: Tensor, like: Tensor, axes: tuple[int, ...]) -> Tensor:
-    if axes == (-1,):
-        return merged
     places, last = _moves(axes, like.ndim)
     return merged.reshape(*merged.shape[:-1], *[like.shape[axis] for axis in places]).movedim(last, places)
 

@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from tbe_ops.torch.cpu import Kernels
+from tbe_ops.torch.tensors import Values
 
 
 def _keys(*names: str) -> int:
@@ -24,12 +25,10 @@ _OF_PLAIN_TENSOR = {_keys("CPU", "AutocastCPU", "ADInplaceOrView", "AutogradCPU"
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
-def shortcut(
-    dispatch: Callable[..., Any], input_count: int, kernels: Kernels, record: Callable[..., Any]
-) -> Callable[..., Any]:
+def shortcut(dispatch: Callable[..., Any], kernels: Kernels, record: Callable[..., Any]) -> Callable[..., Any]:
     """`dispatch`, or if nothing would intercept the call the kernel at once, through `record` for a gradient."""
 
-    def call(*arguments: Any) -> Any:
+    def call(values: Values, *inputs: Any) -> Any:
         if (
             is_compiling()
             or _C._dispatch_tls_local_include_set().raw_repr() not in _OF_PLAIN_THREAD
@@ -37,15 +36,15 @@ def shortcut(
             or forward_ad._current_level >= 0
             or _C._autograd._profiler_enabled()
         ):
-            return dispatch(*arguments)
-        inputs, requires_grad = arguments[:input_count], False
+            return dispatch(*inputs, *values)
+        requires_grad = False
         for tensor in inputs:
             if tensor is not None:
                 if type(tensor) not in _PLAIN_TYPES or _C._dispatch_keys(tensor).raw_repr() not in _OF_PLAIN_TENSOR:
-                    return dispatch(*arguments)
+                    return dispatch(*inputs, *values)
                 requires_grad = requires_grad or tensor.requires_grad
         if requires_grad and torch.is_grad_enabled():
-            return record(kernels.run, arguments[input_count:], *inputs)
-        return kernels.run(inputs, arguments[input_count:])
+            return record(kernels.run, values, *inputs)
+        return kernels.run(inputs, values)
 
     return call

@@ -21,9 +21,8 @@ def _function(operator: Operator) -> Callable[..., Any]:
     source = signatures.header(declaration, "Tensor")
     if autocast := getattr(operator.part("torch_rules"), f"{operator.name}_autocast", None):
         source += f"    if _is_autocast({declaration.inputs[0].name}):\n        {inputs} = _autocast(*{inputs})\n"
-    arguments = [each.name for each in declaration.inputs]
-    arguments += [_conversion(declaration, each) for each in declaration.attributes]
-    source += f"    return _call({', '.join(arguments)})\n"
+    values = "".join(f"{_conversion(declaration, each)}, " for each in declaration.attributes)
+    source += f"    return _call(({values}), {', '.join(each.name for each in declaration.inputs)})\n"
     names = {
         "Tensor": torch.Tensor,
         "_is_autocast": is_under_autocast,

@@ -75,7 +75,7 @@ def _example_layout(tensor: torch.Tensor) -> Layout:
 
 
 def _register(operator: Operator) -> Callable[..., Any]:
-    """Returns what the functions and the derivatives call, with the operator's own arguments."""
+    """Returns what the functions and the derivatives call, with the attributes' values and then the inputs."""
     declaration, name = operator.declaration, f"{NAMESPACE}::{operator.declaration.op_type}"
     count, kernels, infer = len(declaration.inputs), cpu.Kernels(operator), functools.partial(_infer, operator)
     torch.library.define(name, _signature(declaration), tags=[torch.Tag.pt2_compliant_tag])
@@ -99,9 +99,9 @@ def _register(operator: Operator) -> Callable[..., Any]:
 
     if not declaration.is_backward:
         torch.library.register_vmap(name, batching.rule(operator, overload, infer))
-        return eager.shortcut(call_or_export, count, kernels, derivatives.record)
+        return eager.shortcut(call_or_export, kernels, derivatives.record)
     _LIBRARY.impl(declaration.op_type, derivatives.composed, "FuncTorchBatched")
-    return eager.shortcut(call_or_compose, count, kernels, lambda _, values, *inputs: overload(*inputs, *values))
+    return eager.shortcut(call_or_compose, kernels, lambda _, values, *inputs: overload(*inputs, *values))
 
 
 CALLS = {name: _register(operator) for name, operator in framework_operators().items()}

@@ -25,33 +25,35 @@ def _norm_grad(arrays: Arrays, call: Call, with_dgamma: bool, with_dbeta: bool) 
 
 
 def saved(call: Call) -> tuple[str, ...]:
-    """The statistics are computed again. Of beta only the shape is read."""
-    return ("sum" if _adds(call) else "x", "gamma", *["beta"] * ("beta" in call.wanted))
+    """The statistics are computed again. Of beta only the shape is read, and only for other axes than the last."""
+    reads_beta = "beta" in call.wanted and call.attributes["axes"] != (-1,)
+    return ("sum" if _adds(call) else "x", "gamma", *["beta"] * reads_beta)
 
 
 def backward(arrays: Arrays, call: Call) -> Rule:
     axes, adds, centres, has_parts = call.attributes["axes"], _adds(call), _centres(call), call.parts > 1
     of_x, of_residual, of_gamma, of_beta = (name in call.wanted for name in ("x", "residual", "gamma", "beta"))
     norm_grad, gamma_place = _norm_grad(arrays, call, of_gamma, of_beta), 2 if adds else 1
-
-    def total(parts: Tensor, parameter: Tensor) -> Tensor:
-        return arrays.reshape(arrays.sum(parts, 0) if has_parts else parts, arrays.shape(parameter))
+    moves = axes != (-1,)  # the usual call is spared every step that it does not need
 
     def rule(tensors: Tensors, upstream: Tensors) -> Tensors:
         x, gamma = tensors[-1] if adds else tensors[0], tensors[gamma_place]
-        rows = arrays.merge(x, axes)
-        weights = arrays.ones((arrays.shape(rows)[-1],), x) if gamma is None else arrays.reshape(gamma, (-1,))
-        dsum = arrays.merge(upstream[1], axes) if adds and upstream[1] is not None else None
-        dx, dgamma, dbeta = norm_grad(arrays.merge(upstream[0], axes), rows, weights, dsum)
-        dx = arrays.unmerge(dx, x, axes)
-
-        found: Tensors = (dx if of_x else None,)
-        if adds:
-            found += (dx if of_residual else None,)
-        found += (total(dgamma, gamma) if of_gamma else None,)
-        if centres:
-            found += (total(dbeta, tensors[gamma_place + 1]) if of_beta else None,)
-        return found
+        rows, weights, dy, dsum = x, gamma, upstream[0], upstream[1] if adds else None
+        if moves:
+            rows, dy = arrays.merge(x, axes), arrays.merge(dy, axes)
+            weights = None if gamma is None else arrays.reshape(gamma, (-1,))
+            dsum = None if dsum is None else arrays.merge(dsum, axes)
+        if gamma is None:
+            weights = arrays.ones((arrays.shape(rows)[-1],), x)
+        dx, dgamma, dbeta = norm_grad(dy, rows, weights, dsum)
+        dgamma = (arrays.sum(dgamma, 0) if has_parts else dgamma[0]) if of_gamma else None
+        dbeta = (arrays.sum(dbeta, 0) if has_parts else dbeta[0]) if of_beta else None
+        if moves:
+            dx = arrays.unmerge(dx, x, axes)
+            dgamma = arrays.reshape(dgamma, arrays.shape(gamma)) if of_gamma else None
+            dbeta = arrays.reshape(dbeta, arrays.shape(tensors[gamma_place + 1])) if of_beta else None
+        found = (dx if of_x else None, dx if of_residual else None) if adds else (dx if of_x else None,)
+        return found + ((dgamma, dbeta) if centres else (dgamma,))
 
     return rule
 
