@@ -1,45 +1,82 @@
-"""The nodes' gradients, from `gradients` in an operator's tensorflow_rules.py. Without one, it serves for inference.
+"""The nodes' gradients, from an operator's derivatives.py. Without one, it serves for inference.
 
-A rule takes the operator's name, the attributes, the given inputs by name and the gradients of the outputs. It returns
-gradients by name. All floating tensors are in float32.
+TensorFlow derives forward mode from these, by differentiating a gradient with respect to what came from upstream.
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from tbe_ops.core.declarations import Declaration
-from tbe_ops.operators.registry import operators
+from tbe_ops.core.declarations import Declaration, attributes_from_node
+from tbe_ops.operators.differentiation import Call, Rule, Tensors
+from tbe_ops.operators.registry import framework_operators
+from tbe_ops.tensorflow import arrays
 
 
 def register() -> None:
-    for operator in operators().values():
-        if rules := operator.part("tensorflow_rules"):
+    for operator in framework_operators().values():
+        if derivatives := operator.part("derivatives"):
             declaration = operator.declaration
-            tf.RegisterGradient(declaration.op_type)(functools.partial(_in_float32, rules.gradients, declaration))
+            make_rule = functools.partial(derivatives.backward, arrays)
+            if declaration.is_backward:
+                make_rule = functools.partial(_through, functools.partial(derivatives.composed, arrays), declaration)
+            tf.RegisterGradient(declaration.op_type)(functools.partial(_gradients, make_rule, declaration))
 
 
-def _in_float32(
-    rule: Callable[..., Mapping[str, tf.Tensor]], declaration: Declaration, node: Any, *upstream: tf.Tensor
+def _gradients(
+    make_rule: Callable[[Call], Rule], declaration: Declaration, node: Any, *upstream: tf.Tensor | None
 ) -> list[tf.Tensor | None]:
-    def widened(tensor: tf.Tensor) -> tf.Tensor:
-        tensor = tf.convert_to_tensor(tensor)  # the gradient of a gather is sparse
-        return tf.cast(tensor, tf.float32) if tensor.dtype.is_floating else tensor
-
-    attributes = {each.name: node.get_attr(each.name) for each in declaration.attributes}
-    # A graph gives bytes, and eager execution a string.
-    attributes |= {
-        each.name: tf.compat.as_str(attributes[each.name]) for each in declaration.attributes if each.choices
-    }
     absent = node.get_attr("absent") if declaration.may_have_gaps else ()
-    names = (each.name for place, each in enumerate(declaration.inputs) if place not in absent)
-    inputs = dict(zip(names, node.inputs, strict=False))
-    found = rule(
-        declaration.name, attributes, {name: widened(each) for name, each in inputs.items()}, *map(widened, upstream)
-    )
-    return [
-        tf.cast(tf.reshape(found[name], tf.shape(tensor)), tensor.dtype) if tensor.dtype.is_floating else None
-        for name, tensor in inputs.items()
+    places = [place for place in range(len(declaration.inputs)) if place not in absent][: len(node.inputs)]
+    given = dict(zip(places, node.inputs, strict=True))
+    unwatched = getattr(node, "skip_input_indices", None) or ()  # only a tape tells
+    wanted = [
+        declaration.inputs[place].name
+        for index, place in enumerate(places)
+        if given[place].dtype.is_floating and index not in unwatched
     ]
+    if not wanted:
+        return [None] * len(places)
+
+    rule = make_rule(Call(declaration.name, _attributes(declaration, node), wanted))
+    upstream = tuple(  # the gradient of a gather is sparse
+        tf.zeros_like(output) if each is None else tf.convert_to_tensor(each)
+        for each, output in zip(upstream, node.outputs, strict=True)
+    )
+    found = rule((*map(given.get, range(len(declaration.inputs))), *node.outputs), upstream)
+    return [None if found[place] is None else _like(found[place], given[place]) for place in places]
+
+
+def _attributes(declaration: Declaration, node: Any) -> dict[str, Any]:
+    """A graph gives bytes, and eager execution a string."""
+    values = {each.name: node.get_attr(each.name) for each in declaration.attributes}
+    decoded = {name: value.decode() for name, value in values.items() if isinstance(value, bytes)}
+    return attributes_from_node(declaration, values | decoded)
+
+
+def _like(gradient: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:
+    gradient = tf.cast(gradient, tensor.dtype)
+    gradient.set_shape(tensor.shape)
+    return gradient
+
+
+def _through(composed: Callable[[Call], Rule], declaration: Declaration, call: Call) -> Rule:
+    """A backward operator's rule: TensorFlow's own gradient of the same function in elementary steps."""
+
+    def rule(tensors: Tensors, upstream: Sequence[tf.Tensor]) -> Tensors:
+        # A tape sums over every use of a tensor, so one that is given twice must become two.
+        inputs = [None if each is None else tf.identity(each) for each in tensors[: len(declaration.inputs)]]
+        sources = {
+            each.name: tensor
+            for each, tensor in zip(declaration.inputs, inputs, strict=True)
+            if each.name in call.wanted
+        }
+        with tf.GradientTape() as tape:
+            tape.watch(sources)
+            outputs = composed(call)(*inputs)
+        found = tape.gradient(list(outputs), sources, list(upstream))
+        return tuple(found.get(each.name) for each in declaration.inputs)
+
+    return rule

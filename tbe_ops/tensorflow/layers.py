@@ -16,10 +16,14 @@ Shape = tuple[int | None, ...]
 _serializable = keras.saving.register_keras_serializable(package="tbe_ops")
 
 
+def require_tensorflow_backend() -> None:
+    if (backend := keras.config.backend()) != "tensorflow":
+        raise ToolchainError(f"Keras runs on {backend}; these layers need KERAS_BACKEND=tensorflow")
+
+
 class _Fused(keras.layers.Layer):
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        if (backend := keras.config.backend()) != "tensorflow":
-            raise ToolchainError(f"Keras runs on {backend}; these layers need KERAS_BACKEND=tensorflow")
+        require_tensorflow_backend()
         super().__init__(*arguments, **options)
         self.supports_jit = False  # XLA has no kernels for our nodes
 
@@ -158,3 +162,11 @@ class RotaryEmbedding(_Fused):
     def get_config(self) -> dict[str, Any]:
         names = ("max_wavelength", "scaling_factor", "sequence_axis", "mode", "rotary_dim")
         return {**super().get_config(), **{name: getattr(self, name) for name in names}}
+
+
+# The layer that has the same weights.
+STOCK_CLASSES = {
+    **dict.fromkeys((LayerNorm, AddLayerNorm), keras.layers.LayerNormalization),
+    **dict.fromkeys((RMSNorm, AddRMSNorm), keras.layers.RMSNormalization),
+    GeluDense: keras.layers.Dense,
+}

@@ -25,8 +25,9 @@ def load() -> ModuleType:
     template = jinja2.Template((_FOLDER / "library.cc.j2").read_text("utf-8"), trim_blocks=True, lstrip_blocks=True)
     files = {name: sources.generate(name) for name in sources.TENSORFLOW_SOURCES}
     files["library.cc"] = template.render(declarations=packaged_declarations().values())
+    files["kernels.h"] = (_FOLDER / "kernels.h").read_text("utf-8")
     # Only glue is compiled here, and optimising TensorFlow's headers would take much longer.
-    flags = ["-O0", "-s", "-w", "-DNDEBUG", "-fvisibility=hidden", f"-iquote{_FOLDER}", f"-iquote{bridge.INCLUDE}"]
+    flags = ["-O0", "-s", "-w", "-DNDEBUG", "-fvisibility=hidden", f"-iquote{bridge.INCLUDE}"]
     flags += [*tf.sysconfig.get_compile_flags(), *tf.sysconfig.get_link_flags()]
 
     def build(library: Path) -> None:
@@ -35,9 +36,7 @@ def load() -> ModuleType:
         host.link_library([library.with_name("library.cc"), *flags], library, "C++")
 
     versions = (tf.version.VERSION, tf.version.GIT_VERSION, platform.machine(), platform.libc_ver())
-    return cache.fetch(
-        "tensorflow", (files, flags, cache.source_digest(_FOLDER, bridge.INCLUDE), versions), build, _open
-    )
+    return cache.fetch("tensorflow", (files, flags, cache.source_digest(bridge.INCLUDE), versions), build, _open)
 
 
 def _open(library: Path) -> ModuleType:

@@ -26,10 +26,17 @@ def call(name: str, inputs: Sequence[Any], options: Sequence[Any]) -> Any:
             each.keyword: option.name if isinstance(option, tf.DType) else option
             for each, option in zip(declaration.attributes, options, strict=True)
         }
-        types = tuple(None if tensor is None else _type_of(tensor) for tensor in tensors)
-        arguments = dict(_node_attributes(name, types, tuple(attributes_from_options(declaration, named).items())))
+        return make(name, tensors, attributes_from_options(declaration, named))
     except ArgumentError as error:
         raise in_call_of(name, error, "tf.cast({tensor}, tf.{dtype})") from None
+
+
+def make(name: str, inputs: Sequence[tf.Tensor | None], attributes: Mapping[str, Any]) -> Any:
+    """`call`, with tensors and with checked attributes by their declared names. The others have their defaults."""
+    declaration, tensors = framework_operators()[name].declaration, list(inputs)
+    types = tuple(None if tensor is None else _type_of(tensor) for tensor in tensors)
+    values = tuple((each.name, attributes.get(each.name, each.default)) for each in declaration.attributes)
+    arguments = dict(_node_attributes(name, types, values))
 
     while tensors[-1] is None:
         tensors.pop()

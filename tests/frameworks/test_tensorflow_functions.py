@@ -129,6 +129,56 @@ def test_an_unused_output_and_a_sparse_gradient(ops, in_graph):
     np.testing.assert_allclose(ours, stock, atol=1e-5)
 
 
+@pytest.mark.parametrize("index", [2, 6, 9, 12, 18], ids=lambda index: CASES[index][0])
+def test_forward_mode_and_second_derivatives_match_differences(ops, index):
+    name, arguments = CASES[index][0], CASES[index][1].arguments
+    tensors = tensors_of(arguments)
+    floats = {key: tensor for key, tensor in tensors.items() if tensor.dtype.is_floating}
+    moves = {key: tf.random.stateless_normal(floats[key].shape, [seed, 1]) for seed, key in enumerate(floats)}
+
+    def values_and_gradients(floats):
+        with tf.GradientTape() as tape:
+            tape.watch(floats)
+            outputs = check.as_tuple(getattr(ops, name)(**(arguments | tensors | floats)))
+            loss = sum(tf.reduce_sum(tf.sin(output)) for output in outputs)
+        return [*outputs, *tape.gradient(loss, floats).values()]
+
+    with tf.autodiff.ForwardAccumulator(floats, moves) as accumulator:
+        results = values_and_gradients(floats)
+    step = 2e-3
+    ahead, behind = (
+        values_and_gradients({key: floats[key] + by * moves[key] for key in floats}) for by in (step, -step)
+    )
+    for found, a, b in zip(accumulator.jvp(results), ahead, behind, strict=True):
+        expected = (a - b).numpy() / (2 * step)
+        np.testing.assert_allclose(found, expected, atol=5e-3 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_a_tensor_that_is_given_twice_counts_once_for_each_use(ops, order):
+    x, table = tf.random.stateless_normal([2, 3, 2, 4], [0, 0]), tf.random.stateless_normal([3, 2], [0, 1])
+
+    def derivative(function, order):
+        with tf.GradientTape() as tape:
+            tape.watch(table)
+            value = derivative(function, order - 1) ** 2 if order > 1 else function()
+        return tape.gradient(value, table)
+
+    for call in (lambda other: ops.rope(x, table, other), lambda other: ops.gated_activation(table, other)):
+        shared, copied = (lambda: call(table) ** 2, lambda: call(table + 0) ** 2)  # noqa: B023
+        np.testing.assert_allclose(derivative(shared, order), derivative(copied, order), rtol=1e-5, atol=1e-5)
+
+
+def test_gammas_gradient_is_accurate_at_a_large_mean(ops):
+    x, dy = np.random.default_rng(0).normal([[[30000]], [[0]]], 1, (2, 3, 4096)).astype("float32")
+    gamma = tf.Variable(tf.ones(4096))
+    with tf.GradientTape() as tape:
+        y = ops.layer_norm(x, gamma)
+    centred = x - x.mean(-1, keepdims=True, dtype="float64")
+    expected = (dy * centred / np.sqrt(centred.var(-1, keepdims=True) + 1e-5)).sum(0)
+    np.testing.assert_allclose(tape.gradient(y, gamma, tf.constant(dy)), expected, atol=2e-5)
+
+
 def test_one_trace_serves_every_batch_and_length(ops, monkeypatch):
     monkeypatch.setenv("AUTOGRAPH_STRICT_CONVERSION", "1")  # its warnings become errors
     w, gamma = np.random.default_rng(0).normal(size=(2, 5, 8)).astype("float32")
