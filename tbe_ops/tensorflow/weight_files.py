@@ -5,7 +5,7 @@ moves the counts of its neighbours. So the two functions of Keras that walk a li
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -26,13 +26,19 @@ def _with_stock_names(walk: Callable[..., None], is_loading: bool) -> Callable[.
     def wrapped(container: Any, weights_store: Any, assets_store: Any, inner_path: str, **options: Any) -> None:
         members = container.values() if isinstance(container, dict) else container
         ours = [each for each in members if type(each) in STOCK_CLASSES]
-        own_paths = (f"{inner_path}/{to_snake_case(type(layer).__name__)}" for layer in ours)
-        if is_loading and weights_store and any(map(weights_store.has_path, own_paths)):
+        if is_loading and ours and weights_store and weights_store.has_path(_own_path(inner_path, ours[0], members)):
             ours = []  # the first release filed them under their own names
         with _as_stock(ours):
             walk(container, weights_store, assets_store, inner_path, **options)
 
     return wrapped
+
+
+def _own_path(inner_path: str, layer: keras.Layer, members: Iterable[Any]) -> str:
+    """Of the last layer of its class's name, since a user's class may have the same."""
+    name = to_snake_case(type(layer).__name__)
+    others = sum(to_snake_case(type(each).__name__) == name for each in members) - 1
+    return f"{inner_path}/{name}_{others}" if others else f"{inner_path}/{name}"
 
 
 @contextmanager

@@ -106,11 +106,11 @@ def test_layers_are_known_by_what_they_compute_and_train_as_before(fused):
     assert our_nodes(model) == []
 
 
-@pytest.mark.parametrize(("policy", "tolerance", "count"), [("mixed_float16", 3e-2, 5), ("float64", 1e-5, 1)])
+@pytest.mark.parametrize(("policy", "tolerance", "count"), [("mixed_float16", 3e-2, 5), ("float64", 1e-5, 2)])
 def test_other_dtypes_keep_their_results(fused, policy, tolerance, count):
     model = build(policy)
     before = tf.function(model)(DATA)
-    assert len(fused.patch(model).swapped) == count  # Gemma's norm always works in float32
+    assert len(fused.patch(model).swapped) == count  # the two norms work in float32 under either
     after = tf.function(model)(DATA)
     assert after.dtype == before.dtype
     np.testing.assert_allclose(after, before, atol=tolerance)
