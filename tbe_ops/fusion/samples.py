@@ -19,9 +19,9 @@ from tbe_ops.fusion.verification import CannotVerifyError
 Feeds = dict[str, np.ndarray]
 _Shapes = Mapping[str, Sequence[int]]
 
-# Open first sizes and others, in the order tried. The dynamo exporter can write nodes that run only at batch 1, an
-# image may be halved five times, and a decoder may have been traced for one new token.
-_BATCHES_AND_LENGTHS = ((2, 7), (1, 7), (1, 32), (1, 1))
+# Open first sizes, other open sizes and the number of token ids, in the order tried. The dynamo exporter can write nodes
+# that run only at batch 1, an image may be halved five times, and a decoder may have been traced for one new token.
+_GUESSES = ((2, 7, 10), (1, 7, 10), (1, 32, 10), (1, 2, 2), (1, 1, 2))
 _PAST = 5  # tokens in a cache
 _LIMIT_LOG2 = 28  # elements in one made-up input: 2 GiB while they are drawn as float64
 _CACHE_NAME = re.compile("past|cache|kv", re.IGNORECASE)
@@ -41,6 +41,13 @@ class _Layout(NamedTuple):
     masks: Collection[str] = ()
 
 
+class _Guess(NamedTuple):
+    layout: _Layout
+    past: int
+    tokens: int
+    random: np.random.Generator
+
+
 def samples(model: Path, inputs: Sequence[Input], options: Options) -> Iterator[Feeds]:
     """One guess after another, until the model takes one."""
     arrays = {} if options.inputs is None else _load(options.inputs, inputs)
@@ -58,14 +65,14 @@ def samples(model: Path, inputs: Sequence[Input], options: Options) -> Iterator[
         if each.name not in known:
             raise CannotVerifyError(f"{model} does not give the rank of {each.name!r}; give --input-shape or --inputs")
     tried = []
-    for batch, length in _BATCHES_AND_LENGTHS:
+    for batch, length, tokens in _GUESSES:
         for layout in _layouts(inputs, known):
             shapes, past = _shapes(inputs, known, layout, batch, length)
-            if shapes not in tried:
-                tried.append(shapes)
-                random = np.random.default_rng(0)
+            if (shapes, tokens) not in tried:
+                tried.append((shapes, tokens))
+                guess = _Guess(layout, past, tokens, np.random.default_rng(0))
                 missing = (each for each in inputs if each.name not in arrays)
-                yield arrays | {e.name: _made_up(model, e, shapes[e.name], layout, past, random) for e in missing}
+                yield arrays | {each.name: _made_up(model, each, shapes[each.name], guess) for each in missing}
 
 
 def described(feeds: Feeds) -> str:
@@ -134,9 +141,8 @@ def _is_real(each: Input) -> bool:
     return each.dtype is not None and each.dtype.kind not in "biuOSU"
 
 
-def _made_up(
-    model: Path, each: Input, shape: list[int], layout: _Layout, past: int, random: np.random.Generator
-) -> np.ndarray:
+def _made_up(model: Path, each: Input, shape: list[int], guess: _Guess) -> np.ndarray:
+    layout, past, tokens, random = guess
     if math.prod(shape) > 2**_LIMIT_LOG2:
         raise ArgumentError(
             f"{model}: its input {each.name!r} of shape {shape} is past verification's limit of "
@@ -150,7 +156,7 @@ def _made_up(
     elif each.name in ("position_ids", "cache_position") and shape:
         array = np.broadcast_to(past + np.arange(shape[-1]), shape)
     else:  # indices, which must stay within tables of unknown length
-        array = random.integers(10 if each.name in ("input_ids", "token_ids") else 2, size=shape)
+        array = random.integers(tokens if each.name in ("input_ids", "token_ids") else 2, size=shape)
     return np.asarray(array).astype(each.dtype, order="C")
 
 

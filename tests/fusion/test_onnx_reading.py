@@ -184,3 +184,9 @@ def test_an_opset_that_cannot_be_converted_is_named(tmp_path):
     path = write(tmp_path / "a.onnx", ROWS, "y = Add<broadcast=1, axis=0>(x, column)", opset=0, column=(3,))
     with pytest.raises(ops.ArgumentError, match=r"opset 0, and ONNX cannot convert it .* from 11 to 23"):
         ops.fuse(path, tmp_path / "b.onnx")
+
+
+def test_onnx_runtimes_norm_gives_the_dtype_of_its_scale(tmp_path):
+    signature = "(float16[3, 4] x) => (float[3, 4] y)"
+    path = write(tmp_path / "a.onnx", signature, "y = LayerNormalization(x, gamma)", opset=12, gamma=(4,))
+    assert read(path).graph.outputs[0].meta["dtype"].numpy() == "float32"

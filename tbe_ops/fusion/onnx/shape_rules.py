@@ -31,6 +31,8 @@ def vendor_outputs(node: ir.Node) -> list[Description]:
     if x is None:
         return []
     dtype, shape = x.meta.get("dtype"), sizes(x)
+    if node.domain == "" and node.op_type.endswith("LayerNormalization"):
+        dtype = others[0].meta.get("dtype")  # unlike the standard node, these give their scale's
     if places := _LIKE_FIRST_INPUT.get((node.domain, node.op_type)):
         return [(dtype, shape) if place in places else (None, None) for place in range(len(node.outputs))]
     if node.domain != "com.microsoft" or not shape:

@@ -17,6 +17,7 @@ GraphDef: TypeAlias = tf.compat.v1.GraphDef
 NodeDef: TypeAlias = tf.compat.v1.NodeDef
 
 _VARIABLES = {"Variable", "VariableV2", "VarHandleOp", "ReadVariableOp"}
+_SHAPE_READERS = ("Shape", "ShapeN", "Size")
 _FREEZE = "freeze it with convert_variables_to_constants_v2 and save the result's GraphDef in binary form"
 
 
@@ -44,6 +45,11 @@ def check_loadable(graph_def: GraphDef, model: Path) -> None:
 
 def import_graph(graph_def: GraphDef, model: Path) -> tf.Graph:
     """TensorFlow checks the graph and infers its static shapes. The operations come in topological order."""
+    # To fold a shape that turns out to be open, TensorFlow walks back to the inputs: for each Reshape, through all
+    # layers. It stops at once at a node that has no kernel, and still takes a known shape from it.
+    readers = [node for node in graph_def.node if node.op in _SHAPE_READERS and "_kernel" not in node.attr]
+    for node in readers:
+        node.attr["_kernel"].s = b"none"
     with tf.Graph().as_default() as graph:
         try:
             tf.graph_util.import_graph_def(graph_def, name="")
@@ -52,6 +58,11 @@ def import_graph(graph_def: GraphDef, model: Path) -> tf.Graph:
             raise ArgumentError(
                 f"{model}: TensorFlow cannot load it ({cause}); export it again, with standard operators"
             ) from error
+        finally:
+            for node in readers:
+                del node.attr["_kernel"]
+    for node in readers:
+        graph.get_operation_by_name(node.name)._clear_attr("_kernel")
     return graph
 
 
@@ -118,6 +129,7 @@ def with_names(graph_def: GraphDef, inputs: Mapping[str, str], outputs: Mapping[
         graph_def.node.add(name=f":{name}", op="Identity", input=[tensor]).attr["T"].type = dtype
     for node in graph_def.node:
         node.name = renamed.get(node.name, node.name)
+        node.attr.pop("_class", None)  # colocation names other nodes
         node.input[:] = [each.replace(old := node_name(each), renamed.get(old, old), 1) for each in node.input]
     drop_dead_nodes(graph_def, [wanted[f":{name}"] for name in outputs])
     return graph_def
