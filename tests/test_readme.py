@@ -43,9 +43,10 @@ def test_links_lead_somewhere(page):
 def test_the_encoder_goes_through_the_pack(tmp_path):
     epilogue = """
 import json
+import tbe_ops as ops
 calls = {name: entry["calls"] for name, entry in ops.stats()["operators"].items() if entry["calls"]}
-print(json.dumps([calls, float((fused - original).abs().max())]))
+print(json.dumps([calls, (model(**tokens).last_hidden_state - original).abs().max().item()]))
 """
     calls, difference = json.loads(run(ENCODER + epilogue, tmp_path).splitlines()[-1])
-    assert calls == {"layer_norm": 13, "gelu_matmul": 6}
+    assert calls == {"layer_norm": 1, "add_layer_norm": 12, "gelu_matmul": 6}
     assert difference <= 2e-5

@@ -1,6 +1,6 @@
 """Modules with the constructor arguments and the weight names of PyTorch's own.
 
-Like those, they take any tensor: what the operator does not serve is computed by PyTorch.
+Like those, the norms and `GeluLinear` take any tensor. PyTorch computes what the operator does not serve.
 """
 
 import functools

@@ -36,7 +36,7 @@ def examine(module: nn.Module) -> Findings:
 
 
 def swap(module: nn.Module, found: Findings) -> None:
-    kind = type(module)
+    kind: Any = type(module)
     if kind in _LAYERS:
         module.__class__ = _LAYERS[kind][0]
     elif found.methods:
@@ -45,7 +45,7 @@ def swap(module: nn.Module, found: Findings) -> None:
 
 def restore(module: nn.Module) -> None:
     if is_swapped(module) and not getattr(module, "built_fused", False):
-        module.__class__ = _without_ours(type(module))
+        module.__class__ = _without_ours(module.__class__)
 
 
 @functools.cache
@@ -84,7 +84,7 @@ def _override(_kind: type, _name: str, _fused: code.Function) -> Any:
 
 def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:
     """A copy or a pickle holds the stock class and the state, so it does not depend on how `patch` works."""
-    return blank, (_without_ours(type(module)),), module.__getstate__()
+    return blank, (_without_ours(module.__class__),), module.__getstate__()
 
 
 def blank(kind: type) -> nn.Module:

@@ -21,7 +21,7 @@ from tbe_ops.torch.recognition.probing import (
     remembered,
 )
 
-_FORMULAS = {
+_FORMULAS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),

@@ -15,7 +15,7 @@ from torch.nn import functional
 from tbe_ops.torch import layers
 from tbe_ops.torch.recognition import activations, code, rotations, steps
 from tbe_ops.torch.recognition.activations import Activation
-from tbe_ops.torch.recognition.findings import Findings, Site
+from tbe_ops.torch.recognition.findings import Findings, Site, stock_class
 from tbe_ops.torch.recognition.probing import ABSENT, Unrecognised
 from tbe_ops.torch.recognition.source import Method, dotted
 
@@ -115,7 +115,8 @@ def _activation_of(method: Method, call: ast.AST | None) -> Any:
     """What the call applies to its one tensor, if that may be an activation."""
     if not isinstance(call, ast.Call) or len(call.args) != 1 or isinstance(call.args[0], ast.Starred):
         return None
-    part, options = method.value(call.func), {each.arg: method.value(each.value) for each in call.keywords}
+    part = method.value(call.func)
+    options: dict[Any, Any] = {each.arg: method.value(each.value) for each in call.keywords}
     if part is ABSENT or not _may_be_activation(part, dotted(call.func)[-1]):
         return None
     if not options:
@@ -233,8 +234,9 @@ def _forward_of(method: Method, call: ast.Call | None) -> Method | None:
     part = method.value(call.func)
     if not isinstance(part, nn.Module) or not part._modules:
         return None
-    forward = code.methods(getattr(type(part), "stock_class", type(part))).get("forward")
-    return forward and Method.read(forward, part)  # type: ignore[return-value]
+    forward = code.methods(stock_class(part)).get("forward")
+    # A decorator would see a pair where it expects a tensor.
+    return Method.read(forward, part) if forward and code.inner(forward) is forward else None
 
 
 def _fuse_halves(method: Method, left: list[str]) -> list[Site]:
@@ -260,7 +262,7 @@ def _fuse_halves(method: Method, left: list[str]) -> list[Site]:
             path, obstacle = _end_in_product(second, way, step, part, None)
             _fuse_sums(second)
             halves = [
-                half(getattr(type(each.module), "stock_class", type(each.module)), each.rewritten())
+                half(stock_class(each.module), each.rewritten())
                 for half, each in ((steps.first_half, first), (steps.second_half, second))
             ]
         except Unrecognised as reason:

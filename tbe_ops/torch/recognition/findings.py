@@ -5,6 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 
+def stock_class(module: Any) -> Any:
+    """The class that it had before `patch`, as far as its methods go."""
+    return getattr(type(module), "stock_class", type(module))
+
+
 class Site(NamedTuple):
     """Work that an operator can do."""
 

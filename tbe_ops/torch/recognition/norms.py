@@ -51,7 +51,7 @@ class Norm:
 
 
 def find(module: nn.Module, found: Findings) -> None:
-    kind = type(module)
+    kind: Any = type(module)
     if kind.__module__.startswith("torch.nn.modules") or isinstance(module, layers.NORMS):
         return
     names = code.names_in_methods(kind)

@@ -61,7 +61,8 @@ def confirmed(stock: code.Function, probed: code.Function, names: list[str], ski
 
     def rotate(*arguments: Any, **options: Any) -> Any:
         given = arguments[skipped:]
-        *inputs, first, second = *given[: count + 2], *[options.get(name) for name in names[len(given) :]]
+        tensors: list[Any] = [*given[: count + 2], *[options.get(name) for name in names[len(given) :]]]
+        *inputs, first, second = tensors
         rest, named = given[count + 2 :], tuple([each for each in options.items() if each[0] not in names])
         if _are_served(inputs, first, second, [*rest, *[value for _, value in named]]):
             x = inputs[0]

@@ -25,7 +25,8 @@ _JOINS = {"cat", "concat", "concatenate", "stack", "empty_like", "roll", "flip"}
 
 
 def find(module: nn.Module, found: Findings) -> None:
-    kind, reasons, is_fused = type(module), [], False
+    kind: Any = type(module)
+    reasons, is_fused = [], False
     methods = code.methods(kind)
     for name, method in methods.items():
         scope, replaced = code.inner(method).__globals__, {}

@@ -15,6 +15,7 @@ from torch.nn.modules import module as every_module
 
 from tbe_ops.torch import functions, layers
 from tbe_ops.torch.recognition.activations import Activation
+from tbe_ops.torch.recognition.findings import stock_class
 from tbe_ops.torch.recognition.probing import comparable, hold
 from tbe_ops.torch.serving import serves
 
@@ -144,7 +145,7 @@ def add_norm(norm: Any, x: Any, residual: Any) -> Any:
 
 
 def _is_still(kind: type, module: nn.Module) -> bool:
-    return getattr(type(module), "stock_class", type(module)) is kind and not is_hooked(module)
+    return stock_class(module) is kind and not is_hooked(module)
 
 
 @functools.cache
