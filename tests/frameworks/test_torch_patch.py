@@ -49,7 +49,11 @@ MORE_FAMILIES = {
 }
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *(pytest.param(f, marks=pytest.mark.slow) for f in MORE_FAMILIES)])
+def slow(*values):
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *slow(*MORE_FAMILIES)])
 def test_a_patched_model_keeps_its_weights_outputs_and_gradients(family):
     stock, model, swaps = build(family), build(family), (FAMILIES | MORE_FAMILIES)[family]
     parameters, keys, state = list(model.parameters()), list(model.state_dict()), torch.get_rng_state()
@@ -101,7 +105,7 @@ def test_a_model_on_the_meta_device_is_patched_before_it_has_weights():
     assert_close(actual, run(stock)[0])
 
 
-@pytest.mark.parametrize("family", ["bert", "llama", pytest.param("gemma3_text", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", ["llama", *slow("bert", "gemma3_text")])
 def test_a_patched_model_compiles_as_one_graph(family):
     _, model, _ = twins(build(family))
     with torch.no_grad():
@@ -111,7 +115,7 @@ def test_a_patched_model_compiles_as_one_graph(family):
     assert calls == eager_calls
 
 
-@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("strict", [False, *slow(True)])
 def test_a_patched_model_is_exported_with_the_operators(strict):
     stock, model, _ = twins(build("qwen3", use_cache=False))
     program = torch.export.export(model, (TOKENS,), dynamic_shapes=[{1: torch.export.Dim.DYNAMIC}], strict=strict)
@@ -120,10 +124,7 @@ def test_a_patched_model_is_exported_with_the_operators(strict):
     assert_close(actual[0], stock(TOKENS[:, :4])[0])
 
 
-@pytest.mark.parametrize(
-    "family",
-    ["bert", "qwen3", *(pytest.param(f, marks=pytest.mark.slow) for f in ("t5", "gemma3_text", "modernbert", "gpt2"))],
-)
+@pytest.mark.parametrize("family", ["qwen3", *slow("bert", "t5", "gemma3_text", "modernbert", "gpt2")])
 def test_every_layer_returns_the_stock_dtype(family):
     stock, model, _ = twins(build(family))
     exact = run(stock)[0]
