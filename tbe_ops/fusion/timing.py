@@ -34,7 +34,7 @@ class Use:
     @property
     def payoff(self) -> Payoff | None:
         module = operators()[self.node.operator].part("payoff")
-        return module and module.PAYOFFS.get(self.node.operator)
+        return module.PAYOFFS.get(self.node.operator) if module else None
 
     @property
     def largest(self) -> Shape | None:
@@ -96,7 +96,7 @@ class Timings:
             else:
                 estimate.notes.append("what CANN makes of the unfused nodes is not modelled")
         elif payoff and any(use.largest is None for use in uses):
-            estimate.notes.append("its sizes are open; --input-shape gives a time")
+            estimate.notes.append("the sizes are open; --input-shape gives a time")
         else:
             estimate.notes.append("no time is modelled: CANN schedules it, or it is past the limit on deciding")
         if payoff and payoff.baseline:
@@ -116,7 +116,7 @@ class Timings:
             curve = self._curve(use)
             yield _describe_curve(curve, self._pays_from(use))
             shape = shape or (use.with_rows(max(curve)) if curve else None)
-        times = shape and self._times(use, shape)
+        times = self._times(use, shape) if shape else None
         if shape and times and not _loses(times) and find_chip(use.node.soc).cube_vector_split:
             needs = "CANN to overlap the Cube and Vector cores, which is unconfirmed"
             serial = payoff.without_overlap and self._ask(payoff.without_overlap, use, shape)

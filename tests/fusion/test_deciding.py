@@ -181,3 +181,22 @@ def test_functions_take_what_only_an_adapter_writes(tmp_path, node):
     weights = {"beta": (16,), "longer": (9, 8), "w": (16, 16)}
     path = write(tmp_path / "a.onnx", signature, f"n = {node} g = Gelu(n) y = MatMul(g, w)", opset=20, **weights)
     assert sum(fuse_and_verify(path).fused.values()) == 2
+
+
+def test_a_gated_product_that_loses_keeps_its_activation_fused(tmp_path, monkeypatch):
+    monkeypatch.setattr(payoff, "fused_and_unfused_us", lambda call, _: (2, 1))
+    body = "s = Sigmoid(x) a = Mul(x, s) up = Cos(x) g = Mul(a, up) y = MatMul(g, w)"
+    report = fuse(product(tmp_path, WINS, rows=64, dtype="float32", body=body), soc="310P3", dtype="float16")
+    assert op_types(tmp_path / "b.onnx") == ["Cos", "FusedGatedActivation", "MatMul"]
+    assert "gated_activation and a matmul (0.50×)" in report.near_misses[0].reason
+    assert report.modelled["GatedActivation"].after_us > 0
+
+
+def test_rope_is_timed_in_its_layout(tmp_path):
+    from tbe_ops.operators.rope.profile import PROFILERS
+
+    signature = "(float[1, 4, S, 64] x, float[1, S, 32] t) => (float[1, 4, S, 64] y)"
+    path = write(tmp_path / "a.onnx", signature, "y = RotaryEmbedding(x, t, t)", opset=23)
+    settings = {"dtype": "float32", "mode": "half", "layout": "BNSD", "rotary_dim": None, "positions": False}
+    expected = PROFILERS["rope"].profile("Ascend310P3", (1, 100, 4, 64), **settings).timing.microseconds
+    assert fuse(path, soc="310P3", input_shape="x:1,4,100,64").modelled["Rope"].after_us == expected

@@ -56,7 +56,7 @@ def _signature(declaration: Declaration) -> dict[str, Any]:
 
 def _body(declaration: Declaration) -> dict[str, Any]:
     """An output has a shape if an input has the same, or if it is a product's."""
-    nodes = []
+    nodes: list[NodeDef] = []
 
     def add(op: str, inputs: list[str], **attributes: str | int) -> str:
         """A string names an attribute of the call."""

@@ -2,10 +2,12 @@
 
 import math
 
+from tbe_ops.core.binding import Layout
 from tbe_ops.core.declarations import SAME
 from tbe_ops.emulator.cycles.budget import Budget
 from tbe_ops.emulator.cycles.payoff import Node, Payoff, Times
 from tbe_ops.operators.products.profile import ProductCall, fused_and_unfused_us, fused_us
+from tbe_ops.operators.profiling import profile_call
 
 
 def _times(node: Node, shape: tuple[int, ...], budget: Budget) -> Times:
@@ -14,6 +16,11 @@ def _times(node: Node, shape: tuple[int, ...], budget: Budget) -> Times:
 
 def _without_overlap(node: Node, shape: tuple[int, ...], budget: Budget) -> float:
     return fused_us(_call(node, shape), budget, overlap=False)
+
+
+def _activation_times(node: Node, shape: tuple[int, ...], budget: Budget) -> Times:
+    inputs = [Layout(dtype, shape) for dtype in node.dtypes.values()]
+    return Times(profile_call(node.operator, node.soc, inputs, node.attributes, budget).timing.microseconds)
 
 
 def _call(node: Node, shape: tuple[int, ...]) -> ProductCall:
@@ -38,4 +45,4 @@ PAYOFFS = {
         ("gelu_matmul", "GELU and a matmul", "GELU", "gelu_matmul"),
         ("gated_matmul", "gated_activation and a matmul", "the activation", "gated_matmul --skip gated_activation"),
     )
-}
+} | {"gated_activation": Payoff(_activation_times)}
