@@ -13,13 +13,14 @@ from torch import Tensor
 
 from tbe_ops.core.declarations import framework_declarations
 
+# By operator: call(values, *inputs). library.py adds each as it registers it, with derivatives that come from here.
+CALLS: dict[str, Callable[..., Any]] = {}
+
 maximum, minimum = torch.clamp_min, torch.clamp_max
 rsqrt, sigmoid, exp, erfc, sum = torch.rsqrt, torch.sigmoid, torch.exp, torch.erfc, torch.sum
 
 
 def operator(name: str, /, **attributes: Any) -> Callable[..., Any]:
-    from tbe_ops.torch.library import CALLS  # which is built on this module
-
     values = tuple(attributes[each.name] for each in framework_declarations()[name].attributes)
     return functools.partial(CALLS[name], values)
 

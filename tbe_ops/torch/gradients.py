@@ -38,7 +38,7 @@ class Derivatives:
         node: Any = type(
             self._declaration.op_type, (torch.autograd.Function,), {"backward": self._gradients, **methods}
         )
-        return super(torch.autograd.Function, node).apply
+        return super(torch.autograd.Function, node).apply  # type: ignore[misc]
 
     def kernel(self, keys: Any, *arguments: Any) -> Any:
         inputs, values = split_arguments(self._declaration, arguments)

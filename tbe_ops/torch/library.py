@@ -11,6 +11,7 @@ from tbe_ops.core.declarations import UNKNOWN, Declaration, attributes_from_node
 from tbe_ops.core.errors import TORCH_CONVERSION, ArgumentError, in_call_of
 from tbe_ops.operators.registry import Operator, framework_operators
 from tbe_ops.torch import batching, cpu, eager, npu, onnx_export
+from tbe_ops.torch.arrays import CALLS
 from tbe_ops.torch.gradients import Derivatives
 from tbe_ops.torch.serving import check_devices, serves
 from tbe_ops.torch.tensors import Inputs, dtype_name, named_values, split_arguments
@@ -104,4 +105,4 @@ def _register(operator: Operator) -> Callable[..., Any]:
     return eager.shortcut(call_or_compose, kernels, lambda _, values, *inputs: overload(*inputs, *values))
 
 
-CALLS = {name: _register(operator) for name, operator in framework_operators().items()}
+CALLS.update({name: _register(operator) for name, operator in framework_operators().items()})

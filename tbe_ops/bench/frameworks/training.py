@@ -68,8 +68,8 @@ class ModelCase:
         from tbe_ops.bench.frameworks import models
 
         if self.group == MEMORY:
-            stock, ours = models.kept_bytes(self.case.config, self.case.tokens)
-            return _UNTIMED | {"bytes": {OURS: ours, EAGER: stock}, "ratio": stock / ours}
+            before, after = models.kept_bytes(self.case.config, self.case.tokens)
+            return _UNTIMED | {"bytes": {OURS: after, EAGER: before}, "ratio": before / after}
         calls, _ = self.case.prepare()
         ours, stock = (Formulation(name, calls[name], warms_up=False) for name in (PATCHED, STOCK))
         return _race({OURS: ours, EAGER: stock}, stock.results(), "fp32", MODEL_ROUNDS * rounds)
