@@ -20,7 +20,7 @@ def rule(operator: Operator, overload: Any, infer: Callable[..., Any]) -> Callab
 
     def batched(info: Any, dims: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
         (inputs, values), size = split_arguments(declaration, arguments), info.batch_size
-        places = list(zip(inputs, dims, are_rows, strict=False))
+        places: list[tuple[Any, Any, bool]] = list(zip(inputs, dims, are_rows, strict=False))
         # The checks of one sample, which may be stricter than those of the batch. Also the shapes for an empty one.
         like = as_tuple(infer(*[_example(tensor, dim) for tensor, dim, _ in places], *values))
         if all(is_rows or dim is None for _, dim, is_rows in places):

@@ -34,7 +34,7 @@ def shortcut(dispatch: Callable[..., Any], kernels: Kernels, record: Callable[..
             or _C._dispatch_tls_local_include_set().raw_repr() not in _OF_PLAIN_THREAD
             or _C._is_torch_function_mode_enabled()
             or forward_ad._current_level >= 0
-            or _C._autograd._profiler_enabled()
+            or torch.autograd._profiler_enabled()
         ):
             return dispatch(*inputs, *values)
         requires_grad = False
