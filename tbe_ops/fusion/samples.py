@@ -19,8 +19,8 @@ from tbe_ops.fusion.verification import CannotVerifyError
 Feeds = dict[str, np.ndarray]
 _Shapes = Mapping[str, Sequence[int]]
 
-# Open first sizes, other open sizes and the number of token ids, in the order tried. The dynamo exporter can write nodes
-# that run only at batch 1, an image may be halved five times, and a decoder may have been traced for one new token.
+# Open first sizes, other open sizes and the number of token ids, in the order tried. The dynamo exporter can write
+# nodes that run only at batch 1, an image may be halved five times, and a decoder may be traced for one new token.
 _GUESSES = ((2, 7, 10), (1, 7, 10), (1, 32, 10), (1, 2, 2), (1, 1, 2))
 _PAST = 5  # tokens in a cache
 _LIMIT_LOG2 = 28  # elements in one made-up input: 2 GiB while they are drawn as float64

@@ -177,7 +177,8 @@ def _stacked(node: ir.Node, rows: list[list[Any]], count: int) -> list[np.ndarra
 
 
 def _loop(node: ir.Node, given: list[Any], body: Callable[..., list[Any]]) -> list[Any]:
-    (limit, condition, *carried), rows = given, []
+    limit, condition, *carried = given
+    rows: list[list[Any]] = []
     condition = np.array(True) if condition is None else condition
     while condition.item() and (limit is None or len(rows) < limit.item()):
         condition, *results = body(np.array(len(rows), "int64"), condition, *carried)

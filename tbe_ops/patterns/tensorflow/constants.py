@@ -42,8 +42,8 @@ def constant(tensor: tf.Tensor) -> np.ndarray | None:
             pending += [wanted, *missing]
             continue
         results = _computed(op, known) if is_foldable else _stated(op)
-        for output, result in zip(op.outputs, results or [None] * len(op.outputs), strict=True):
-            known.values.setdefault(output.name, result)
+        for place, output in enumerate(op.outputs):
+            known.values.setdefault(output.name, results[place] if results else None)
     return known.values[tensor.name]
 
 
