@@ -128,6 +128,8 @@ def _shapes(
         if shapes[name][axis] == UNKNOWN:
             # Exporters name a mask's length as they please, even like that of the new tokens.
             terms = stated.replace(" ", "").split("+") if isinstance(stated, str) and part != "total" else []
+            if len(terms) == 1:  # one name has one size, even on a first axis
+                by_name.setdefault(terms[0], usual[part])
             sizes = [int(term) if term.isdigit() else by_name.get(term, usual[part]) for term in terms]
             shapes[name][axis] = sum(sizes) if sizes else usual[part]
     return shapes, past if layout.caches else 0

@@ -57,11 +57,13 @@ class _Search:
         for match in matches:
             if match.outputs and match.outputs[0].value is None:
                 # It ends inside a node. Only a parameter that was taken for a number leaves no larger match.
-                reason = f"the scale or bias of its {match.step.origin.op_type} is a single number"
-                misses.setdefault(match.op_type, NearMiss(match.step.origin.name, match.op_type, reason))
+                why = f"the scale or bias of its {match.step.origin.op_type} is a single number"
+                misses.setdefault(match.op_type, NearMiss(match.step.origin.name, match.op_type, why))
                 continue
             if (reason := match.fault or self._take(match)) is None:
-                misses.pop(match.op_type, None)
+                # A smaller form of the same operator is no miss.
+                covered = (operator_of(match.op_type).name, operator_of(match.op_type).declaration.variant_of)
+                misses = {key: miss for key, miss in misses.items() if operator_of(key).name not in covered}
                 break
             misses[match.op_type] = NearMiss(match.step.origin.name, match.op_type, reason)
         names = {operator_of(op_type).name for op_type in misses}
@@ -102,7 +104,7 @@ class _Search:
 
     def _obstacle(self, match: Match, replaced: Sequence[Step], passed: Sequence[Step]) -> str | None:
         """Why the steps must stay, whatever the operator takes."""
-        x = source(_in_model(match.inputs[0]))
+        x = match.outputs[1] if match.outputs[1:] else source(_in_model(match.inputs[0]))  # a sum, or the first input
         if x.dtype not in FLOATS:
             return f"the type of x is {x.dtype or 'unknown'}"
         # The TorchScript exporter takes a float16 LayerNorm's statistics in float64.
@@ -127,6 +129,8 @@ class _Search:
                 return f"the result of {its} is also read elsewhere"
             if waiter := next((each for each in step.origin.awaited_by if each not in origins), None):
                 return f"{waiter.name} has a control edge from {its}"
+        if (given := match.inputs[0].dtype) != (wanted := match.outputs[0].dtype):
+            return f"its input is {given} and its result {wanted}"
         return _wait(match, [step.origin for step in (*replaced, *passed)])
 
 

@@ -101,6 +101,14 @@ SKIP = "u = Relu(x) y = com.microsoft.SkipLayerNormalization<epsilon=0.1>(x, u, 
             GATED,
         ),
         case("unbound pairs", UNBOUND, "Unsqueeze Unsqueeze FusedRope", signature=HEADS),
+        case(
+            "neighbours, by pair",
+            "r = Reshape(x, pairs) a = Gather<axis=-1>(r, index0) b = Gather<axis=-1>(r, index1) "
+            "p = Mul(a, cos) q = Mul(b, sin) u = Sub(p, q) k = Mul(a, sin) m = Mul(cos, b) t = Add(k, m) "
+            "u1 = Unsqueeze(u, last) t1 = Unsqueeze(t, last) j = Concat<axis=-1>(u1, t1) y = Reshape(j, heads)",
+            "FusedRope",
+            signature=NARROW,
+        ),
         case("partial", PARTIAL, "FusedRope", signature=NARROW),
     ],
 )
@@ -163,6 +171,34 @@ def test_a_skip_that_broadcasts_gives_its_sum_from_an_add(model):
     path = model(body, ROWS.replace("S", "3"), skip=(1, 3, 8))
     fuse_and_verify(path)
     assert op_types(path.with_name("fused.onnx")) == ["Add", "FusedLayerNorm", "Max"]
+
+
+def test_a_float32_sum_of_widened_terms_keeps_the_cast_after_its_norm(model):
+    body = "a = Cast<to=1>(x) t = Add(a, a) n = LayerNormalization(t, gamma) y = Cast<to=10>(n)"
+    path = model(body, ROWS.replace("float", "float16"))
+    assert not fuse_and_verify(path).near_misses
+    assert op_types(path.with_name("fused.onnx")) == ["Cast", "FusedAddLayerNorm", "Cast"]
+
+
+def test_an_early_layer_normalization_gives_the_type_of_its_scale(model):
+    path = model("y = LayerNormalization(x, gamma)", ROWS.replace("float", "float16", 1), opset=14)
+    fuse_and_verify(path)
+    assert op_types(path.with_name("fused.onnx")) == ["Cast", "FusedLayerNorm"]
+
+
+@pytest.mark.parametrize(
+    ("body", "signature", "expected"),
+    [
+        ("u = Relu(x) t = Add(x, u) y = FusedRmsNorm<epsilon=0.5>(t, gamma)", ROWS, "Relu FusedAddRmsNorm"),
+        ("u = Relu(x) t = Add(x, u) y = FusedRowNorm<centre=0, axes=[2]>(t, gamma)", ROWS, "Relu FusedAddRmsNorm"),
+        (PROJECTIONS + 'h = FusedGatedActivation<activation="gelu">(g, u) y = MatMul(h, w)', ROWS, GATED),
+        (CHANNELS.replace("LayerNormalization", "FusedLayerNorm"), IMAGE, "FusedLayerNorm"),
+    ],
+)
+def test_a_node_of_ours_takes_in_its_neighbours(model, body, signature, expected):
+    path = model(body, signature)
+    fuse_and_verify(path)
+    assert op_types(path.with_name("fused.onnx")) == expected.split()
 
 
 def test_a_node_of_onnx_runtime_that_is_left_is_named(model, tmp_path):

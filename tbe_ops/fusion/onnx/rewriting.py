@@ -113,7 +113,8 @@ class _Writer:
             if axes and self._opset < _AXES_AS_INPUT:
                 value = self._node(result, op_type, [value], axes=axes)
             elif axes:
-                given = self._node(Tensor("int64", (len(axes),)), "Constant", [], value=ir.tensor(np.int64(axes)))
+                array = ir.tensor(np.array(axes, "int64"))
+                given = self._node(Tensor("int64", (len(axes),)), "Constant", [], value=array)
                 value = self._node(result, op_type, [value, given])
         return value
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import sympy
 from onnxscript import ir
 
-from tbe_ops.patterns.onnx.shape_arithmetic import elements, slices
-from tbe_ops.patterns.onnx.values import Value, attribute, constant, integers, operands, sizes
-from tbe_ops.patterns.sizes import Size, SymbolicShape, broadcast_shapes, joined, reshaped, steps, unknown, windows
+from tbe_ops.patterns.onnx.shape_arithmetic import elements, slices, whole_numbers
+from tbe_ops.patterns.onnx.values import Value, attribute, integers, operands, sizes
+from tbe_ops.patterns.sizes import SymbolicShape, broadcast_shapes, joined, reshaped, steps, unknown, windows
 
 Description = tuple[ir.DataType | None, SymbolicShape | None]  # of an output; a size may be None too
 
@@ -104,15 +104,9 @@ def _tile(node: ir.Node, found: SymbolicShape | None) -> SymbolicShape | None:
     return counts and tuple(size * count for size, count in zip(_shape(x), counts, strict=True))
 
 
-def _whole_number(value: Value) -> Size | None:
-    """Keras counts positions in floats."""
-    if (array := constant(value)) is not None and float(array.item()).is_integer():
-        return sympy.Integer(int(array.item()))
-    return None if (array := elements(value)) is None else array.item()
-
-
 def _range(node: ir.Node, found: SymbolicShape | None) -> SymbolicShape | None:
-    start, limit, step = map(_whole_number, operands(node))
+    bounds = map(whole_numbers, operands(node))  # Keras counts positions in floats
+    start, limit, step = (None if array is None else array.item() for array in bounds)
     count = None if step is None else steps(start, limit, step)
     return None if count is None else (count,)
 

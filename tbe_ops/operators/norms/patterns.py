@@ -1,7 +1,7 @@
 """Finding LayerNorm and RMSNorm, with the transposes around them and a residual sum in front."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from tbe_ops.patterns.algebra import ARITHMETIC, Algebra, Polynomial, symbol
@@ -140,7 +140,7 @@ def _undivided(algebra: Algebra, root: Step) -> str:
 
 
 def _with_parameters(norm: Match, algebra: Algebra, normalised: Polynomial) -> Iterator[Match]:
-    formulas = {
+    formulas: dict[tuple[str, ...], Callable[..., Polynomial]] = {
         (): lambda: normalised,
         ("gamma",): lambda gamma: normalised * gamma,
         ("beta",): lambda beta: normalised + beta,

@@ -158,7 +158,7 @@ def _with_rest(rope: Match) -> Iterator[Match]:
             for x in _cut_from(start, concat.inputs[1])[:1]:
                 parts = [_trace(part, x) for part in (start, concat.inputs[1])]
                 are_rows = all(part.ndim == 1 and part.size for part in parts)
-                if are_rows and np.array_equal(np.concatenate(parts), _head(x)):
+                if are_rows and np.array_equal(np.concatenate(parts), _trace(x, x)):
                     inputs = [widened(x, y.dtype), *rope.inputs[1:]]
                     attributes = {**rope.attributes, "rotary_dim": parts[0].size}
                     yield rope.but(outputs=[concat.output], inputs=inputs, attributes=attributes)

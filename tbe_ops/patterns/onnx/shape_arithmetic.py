@@ -78,10 +78,10 @@ def fold(node: ir.Node, opset: int, most: int) -> int:
 
 def elements(value: Value) -> np.ndarray | None:
     """SymPy expressions, if `value` is a small tensor of integers. Those that depend on data are symbols."""
-    return _whole_numbers(value) if dtype(value) in _INTEGERS else None
+    return whole_numbers(value) if dtype(value) in _INTEGERS else None
 
 
-def _whole_numbers(value: Value) -> np.ndarray | None:
+def whole_numbers(value: Value) -> np.ndarray | None:
     if "elements" not in value.meta:
         shape, array = _known_shape(value, SMALL), constant(value)
         is_carried = dtype(value) in _CARRIERS and array is not None and all(x.is_integer() for x in array.flat)
@@ -143,7 +143,7 @@ def _contents(node: ir.Node, shape: tuple[int, ...]) -> Any:
         return whole and whole[attribute(node, "start", 0) : attribute(node, "end")]
     if node.op_type == "ConstantOfShape" and "value" in node.attributes and dtype(node.outputs[0]) in _INTEGERS:
         return [sympy.Integer(attribute(node, "value").numpy().item())] * math.prod(shape)
-    arrays: list[Any] = [_whole_numbers(value) for value in inputs if value is not None]
+    arrays: list[Any] = [whole_numbers(value) for value in inputs if value is not None]
     if any(array is None for array in arrays):
         return None
     if node.op_type in _REARRANGING:

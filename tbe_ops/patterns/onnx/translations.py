@@ -91,7 +91,10 @@ def _transpose(node: Node) -> None:
 def _slice(node: Node) -> None:
     x, cuts = node.inputs[0], slices(node.source) or {}
     cuts = {axis: cut for axis, cut in cuts.items() if cut != (0, x.shape[axis], 1)}
-    axis, bounds = next(iter(cuts.items())) if len(cuts) == 1 else (None, [None])
+    if len(cuts) != 1:
+        node.finish("pick", x, axis=None, positions=None)
+        return
+    ((axis, bounds),) = cuts.items()
     is_known = all(bound is not None and bound.is_Integer for bound in bounds) and bounds[2] > 0
     node.finish("pick", x, axis=axis, positions=range(*bounds) if is_known else None)
 

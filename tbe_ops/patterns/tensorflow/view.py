@@ -59,8 +59,8 @@ class TensorFlowGraph(Graph):
             return self.add(origin, kind, operands, into, **attributes)
 
         match op.type:
-            case "Reshape" if found := self._rows_normalised(op.inputs[0], y):
-                step("normalise", found[0], centre=True, axes=[-1], epsilon=found[1])
+            case "Reshape" if norm := self._rows_normalised(op.inputs[0], y):
+                step("normalise", norm[0], centre=True, axes=[-1], epsilon=norm[1])
             case name if name in _UNARY:
                 step(_UNARY[name], x)
             case name if name in _BINARY and len(inputs) == 2:
