@@ -16,7 +16,7 @@ def _operators_option(flag: str, help: str) -> Callable[[Callable[..., None]], C
 
 
 _OPTIONS = [
-    _operators_option("--only", "Fuse only this operator, such as layer_norm. Repeatable."),
+    _operators_option("--only", "Fuse only this operator, by its function's name. Repeatable."),
     _operators_option("--skip", "Do not fuse this operator. Repeatable."),
     click.option("--force", is_flag=True, help="Also fuse what is modelled to be slower on the chip."),
     click.option(

@@ -48,7 +48,7 @@ def node_for(op_type: str, inputs: tuple[Layout | None, ...], values: tuple[Any,
     names = (each.name for each in declaration.attributes)
     attributes = attributes_from_node(declaration, dict(zip(names, values, strict=True)))
     outputs, _ = operator.infer(inputs, attributes)
-    check_served(declaration, [layout and layout.dtype for layout in inputs], soc)
+    check_served(declaration, [layout.dtype if layout else None for layout in inputs], soc)
     if any(output.size for output in outputs):  # otherwise nothing is launched
         for each, layout in zip(declaration.inputs, inputs, strict=True):
             if layout and not layout.size:

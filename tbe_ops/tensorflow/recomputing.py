@@ -25,7 +25,8 @@ _OUTSIDE = "tbe_ops_output_"  # in a placeholder's name, between a node's name a
 
 def recomputed(tensor: tf.Tensor) -> tuple[tf.Tensor, tf.Operation] | None:
     """The same value, and the node of ours that gives it. None unless a pattern ends in the tensor."""
-    end, dtypes = tensor, []
+    end = tensor
+    dtypes: list[tf.DType] = []
     fusions = {fusion.outputs[0].value.name: fusion for fusion in search_before([tensor], _NEAREST)[0]}
     while end.name not in fusions and end.op.type in ("Cast", "Identity"):
         end, dtypes = end.op.inputs[0], [end.dtype, *dtypes]

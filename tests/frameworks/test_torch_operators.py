@@ -132,7 +132,10 @@ def test_only_plain_tensors_in_declared_dtypes_are_served():
 
 
 def test_another_device_is_refused_while_tracing():
-    with FakeTensorMode(), pytest.raises(ops.ArgumentError, match=r"x is on cuda.*on the CPU and on an Ascend NPU only"):
+    with (
+        FakeTensorMode(),
+        pytest.raises(ops.ArgumentError, match=r"x is on cuda.*on the CPU and on an Ascend NPU only"),
+    ):
         fused.rms_norm(torch.empty(X, device="cuda"))
 
 
