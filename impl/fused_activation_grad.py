@@ -10,7 +10,7 @@ from tbe import dsl, tvm
 from .common.checks import TensorInfo
 from .common.entry import compute, entry, support_check
 from .declarations.products import ACTIVATION_GRAD
-from .idioms.elementwise import build_elementwise
+from .idioms.elementwise import Problem, build_elementwise
 from .products.compute import rounded
 from .products.gelu import activate_with_slope
 
@@ -55,8 +55,22 @@ def fused_activation_grad(
     kernel_name: str,
 ) -> None:
     """Build the kernel. Any size may be unknown."""
+    build_elementwise(problem_of(dy, x, up, dx, dup, y, activation, with_y), kernel_name)
+
+
+def problem_of(
+    dy: TensorInfo,
+    x: TensorInfo,
+    up: TensorInfo | None,
+    dx: TensorInfo,
+    dup: TensorInfo,
+    y: TensorInfo,
+    activation: str,
+    with_y: bool,
+) -> Problem:
+    name = f"{ACTIVATION_GRAD.op_type} activation={activation} with_y={with_y}"
     formula = functools.partial(_gradients, activation=activation, with_y=with_y)
-    build_elementwise(formula, {"dy": dy, "x": x, "up": up}, {"dx": dx, "dup": dup, "y": y}, kernel_name)
+    return Problem(name, formula, {"dy": dy, "x": x, "up": up}, {"dx": dx, "dup": dup, "y": y})
 
 
 check_supported = support_check(ACTIVATION_GRAD)

@@ -10,7 +10,7 @@ from .common.entry import compute, entry, support_check
 from .common.errors import require
 from .declarations.norms import NORM_GRAD
 from .norms.compute import Tensor, norm_gradients
-from .norms.gradient_kernel import Problem, build_kernel
+from .norms.gradient_kernel import Problem, build_kernel, choose_tiles
 
 
 @compute(NORM_GRAD)
@@ -50,11 +50,28 @@ def fused_norm_grad(
     kernel_name: str,
 ) -> None:
     """Build the kernel. Any size but W may be unknown."""
+    problem = problem_of(dy, x, gamma, dsum, dx, dgamma, dbeta, epsilon, centre, with_dgamma, with_dbeta, parts)
+    build_kernel(problem, choose_tiles(problem), kernel_name)
+
+
+def problem_of(
+    dy: TensorInfo,
+    x: TensorInfo,
+    gamma: TensorInfo,
+    dsum: TensorInfo | None,
+    dx: TensorInfo,
+    dgamma: TensorInfo,
+    dbeta: TensorInfo,
+    epsilon: float,
+    centre: bool,
+    with_dgamma: bool,
+    with_dbeta: bool,
+    parts: int,
+) -> Problem:
     attributes = {"with_dgamma": with_dgamma, "with_dbeta": with_dbeta, "parts": parts}
     (width,) = declared_sizes(NORM_GRAD, {"dy": dy, "x": x, "gamma": gamma}, attributes).shape("gamma")
     shape = (*dy["shape"][:-1], width)
-    problem = Problem(shape, x["dtype"], gamma["dtype"], bool(dsum), epsilon, centre, with_dgamma, with_dbeta, parts)
-    build_kernel(problem, kernel_name)
+    return Problem(shape, x["dtype"], gamma["dtype"], bool(dsum), epsilon, centre, with_dgamma, with_dbeta, parts)
 
 
 def _check(dy: TensorInfo, *others: object) -> None:

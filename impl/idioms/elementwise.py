@@ -23,6 +23,7 @@ from .program import (
     merge_equal_rows,
     per_block,
 )
+from .tuning import tuned_tiles
 
 _UB_RESERVE = 4 * 1024  # for the flowtable and the constants
 _VALUES_WORTH_A_CORE = 2048
@@ -88,32 +89,68 @@ class Recorder:
         return self.steps[-1].result
 
 
-def build_elementwise(
-    formula: Callable[..., Sequence[Value | None]],
-    inputs: Mapping[str, TensorInfo | None],
-    outputs: Mapping[str, TensorInfo],
-    kernel_name: str,
-) -> None:
-    """`formula(calls, *inputs)` gives the outputs. An absent input is None, and None makes an output one zero."""
-    given = {name: tensor for name, tensor in inputs.items() if tensor}
-    recorder, values = Recorder(), {name: Value() for name in given}
-    results = formula(recorder, *map(values.get, inputs))
-
-    first = next(iter(given.values()))
-    program = Program(_host_tiling(len(first["shape"])), None if is_dynamic(first) else [first["shape"]])
-    sources = [program.argument(name, tensor["dtype"]) for name, tensor in given.items()]
-    targets = [program.argument(name, tensor["dtype"]) for name, tensor in outputs.items()]
-    with program.on_each_core() as core:
-        program.store_zeros([gm for gm, result in zip(targets, results) if result is None], core)
-        stored = [(gm, result) for gm, result in zip(targets, results) if result is not None]
-        _run(program, _Tile(program, recorder.steps, list(zip(sources, values.values())), stored), core)
-    program.build(kernel_name, sources, targets)
+class Tiles(NamedTuple):
+    repeats: int
 
 
-def _host_tiling(rank: int) -> HostTiling:
+class Problem:
+    """What a binary is built for. `name` tells the formula from all others, in a tuning file.
+
+    `formula(calls, *inputs)` gives the outputs. An absent input is None, and None makes an output one zero.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        formula: Callable[..., Sequence[Value | None]],
+        inputs: Mapping[str, TensorInfo | None],
+        outputs: Mapping[str, TensorInfo],
+    ) -> None:
+        given = {key: tensor for key, tensor in inputs.items() if tensor}
+        self.first = next(iter(given.values()))
+        self.key = f"{name} {platform.get_soc_spec('FULL_SOC_VERSION')} {'='.join(given)}={self.first['dtype']}"
+        self.dtypes = {key: tensor["dtype"] for key, tensor in {**given, **outputs}.items()}
+
+        recorder, self.inputs = Recorder(), {key: Value() for key in given}
+        self.outputs = dict(zip(outputs, formula(recorder, *map(self.inputs.get, inputs))))
+        self.results = {key: value for key, value in self.outputs.items() if value is not None}
+        self.steps = recorder.steps
+        self.slots = _slots(self.steps, list(self.inputs.values()), list(self.results.values()))
+        self.slot_count = max(self.slots.values()) + 1
+
+
+def candidates(problem: Problem) -> list[Tiles]:
+    """All that fit UB, smallest first."""
+    moved = sum(ITEM_BYTES[problem.dtypes[name]] for name in [*problem.inputs, *problem.results])
+    most = (platform.get_soc_spec("UB_SIZE") - _UB_RESERVE) // (problem.slot_count * 4 + moved) // FLOAT32_LANES
+    return [Tiles(repeats) for repeats in range(1, min(most, MAX_REPEATS) + 1)]
+
+
+def default_tiles(problem: Problem) -> Tiles:
+    return candidates(problem)[-1]
+
+
+def choose_tiles(problem: Problem) -> Tiles:
+    return tuned_tiles(problem.key, default_tiles(problem), lambda: candidates(problem))
+
+
+def host_tiling(problem: Problem, tiles: Tiles) -> HostTiling:
     """The flowtable is [values, cores]."""
     table = [[cores * _VALUES_WORTH_A_CORE, cores] for cores in range(1, platform.get_soc_spec("CORE_NUM") + 1)]
-    return HostTiling([[(0, axis) for axis in range(rank)]], merge_equal_rows(table))
+    return HostTiling([[(0, axis) for axis in range(len(problem.first["shape"]))]], merge_equal_rows(table))
+
+
+def build_elementwise(problem: Problem, kernel_name: str) -> None:
+    build_kernel(problem, choose_tiles(problem), kernel_name)
+
+
+def build_kernel(problem: Problem, tiles: Tiles, kernel_name: str) -> None:
+    program = Program(host_tiling(problem, tiles), None if is_dynamic(problem.first) else [problem.first["shape"]])
+    tensors = {name: program.argument(name, dtype) for name, dtype in problem.dtypes.items()}
+    with program.on_each_core() as core:
+        program.store_zeros([tensors[name] for name in problem.outputs if name not in problem.results], core)
+        _run(program, _Tile(program, problem, tiles, tensors), core)
+    program.build(kernel_name, [tensors[name] for name in problem.inputs], [tensors[name] for name in problem.outputs])
 
 
 def _run(program: Program, tile: _Tile, core: Integer) -> None:
@@ -152,30 +189,20 @@ def _slots(steps: Sequence[Step], inputs: Sequence[Value], results: Sequence[Val
 class _Tile:
     """A core's buffers. `start` counts repeats. Transfers take whole blocks, to which CANN rounds every tensor up."""
 
-    def __init__(
-        self,
-        program: Program,
-        steps: Sequence[Step],
-        inputs: Sequence[tuple[Tensor, Value]],
-        outputs: Sequence[tuple[Tensor, Value]],
-    ) -> None:
-        self._tik, self._steps = program.tik, steps
-        slots = _slots(steps, [value for _, value in inputs], [value for _, value in outputs])
-        count = max(slots.values()) + 1
-        for_a_value = count * 4 + sum(ITEM_BYTES[gm.dtype] for gm, _ in [*inputs, *outputs])
-        self.repeats = min(
-            MAX_REPEATS, (platform.get_soc_spec("UB_SIZE") - _UB_RESERVE) // for_a_value // FLOAT32_LANES
-        )
-        length = self.repeats * FLOAT32_LANES
-
-        buffers = [program.buffer(f"values_{slot}", "float32", length) for slot in range(count)]
-        self._buffers = {value: buffers[slot] for value, slot in slots.items()}
-        for value in (value for step in steps for value in step.operands if value.number is not None):
+    def __init__(self, program: Program, problem: Problem, tiles: Tiles, tensors: Mapping[str, Tensor]) -> None:
+        self._tik, self._steps, self.repeats = program.tik, problem.steps, tiles.repeats
+        length = tiles.repeats * FLOAT32_LANES
+        buffers = [program.buffer(f"values_{slot}", "float32", length) for slot in range(problem.slot_count)]
+        self._buffers = {value: buffers[slot] for value, slot in problem.slots.items()}
+        for value in (value for step in self._steps for value in step.operands if value.number is not None):
             self._buffers[value] = program.buffer(f"constant_{len(self._buffers)}", "float32", FLOAT32_LANES)
             self._tik.vector_dup(FLOAT32_LANES, self._buffers[value], value.number, 1, 1, 8)
         self._inputs, self._outputs = (
-            [(gm, program.buffer(f"{gm.name}_tile", gm.dtype, length), self._buffers[value]) for gm, value in tensors]
-            for tensors in (inputs, outputs)
+            [
+                (tensors[name], program.buffer(f"{name}_tile", problem.dtypes[name], length), self._buffers[value])
+                for name, value in values.items()
+            ]
+            for values in (problem.inputs, problem.results)
         )
 
     def load(self, start: Integer, count: Integer) -> None:

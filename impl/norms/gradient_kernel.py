@@ -25,6 +25,7 @@ from ..idioms.program import (
     round_up,
 )
 from ..idioms.rows import Rows
+from ..idioms.tuning import tuned_tiles
 from .passes import Extent, Operand, Passes
 from .tiling import Tiles, fitting_tiles
 
@@ -46,10 +47,18 @@ class Problem(NamedTuple):
     def width(self) -> int:
         return self.x_shape[-1]
 
+    @property
+    def key(self) -> str:
+        """Its name in a tuning file."""
+        flags = " ".join(
+            f"{name}={getattr(self, name)}" for name in ("centre", "has_dsum", "with_dgamma", "with_dbeta")
+        )
+        chip = platform.get_soc_spec("FULL_SOC_VERSION")
+        return f"FusedNormGrad {chip} width={self.width} x={self.dtype} gamma={self.gamma_dtype} {flags}"
 
-def build_kernel(problem: Problem, kernel_name: str) -> None:
-    tiles = _tiles(problem)
-    program = Program(_host_tiling(problem, tiles), None if min(problem.x_shape) < 0 else [problem.x_shape])
+
+def build_kernel(problem: Problem, tiles: Tiles, kernel_name: str) -> None:
+    program = Program(host_tiling(problem, tiles), None if min(problem.x_shape) < 0 else [problem.x_shape])
     dtypes = {"dy": problem.dtype, "x": problem.dtype, "gamma": problem.gamma_dtype, "dsum": problem.dtype}
     inputs = [program.argument(name, dtype) for name, dtype in dtypes.items() if name != "dsum" or problem.has_dsum]
     dx, dgamma, dbeta = map(program.argument, ("dx", "dgamma", "dbeta"), (problem.dtype, "float32", "float32"))
@@ -72,14 +81,22 @@ def _parts(problem: Problem) -> int:
     return problem.parts if problem.with_dgamma or problem.with_dbeta else platform.get_soc_spec("CORE_NUM")
 
 
-def _tiles(problem: Problem) -> Tiles:
+def candidates(problem: Problem) -> list[Tiles]:
     # On their way in and out; three times in float32; and the partial sums, which are less than a sixth as many.
     for_a_value = (3 + problem.has_dsum) * ITEM_BYTES[problem.dtype] + 3 * 4 + 4 / 6
     for_a_column = 4 * (1 + problem.with_dgamma + problem.with_dbeta) + 2 * (problem.gamma_dtype != "float32")
-    return fitting_tiles(problem.width, problem.dtype, for_a_value, lambda tiles: for_a_column)[-1]
+    return fitting_tiles(problem.width, problem.dtype, for_a_value, lambda tiles: for_a_column)
 
 
-def _host_tiling(problem: Problem, tiles: Tiles) -> HostTiling:
+def default_tiles(problem: Problem) -> Tiles:
+    return candidates(problem)[-1]
+
+
+def choose_tiles(problem: Problem) -> Tiles:
+    return tuned_tiles(problem.key, default_tiles(problem), lambda: candidates(problem))
+
+
+def host_tiling(problem: Problem, tiles: Tiles) -> HostTiling:
     """The flowtable is [rows, cores]."""
     # A narrow or a long row of sums is read back in whole blocks. If it is ragged, those reach into the next part's.
     reads_back = not FLOAT32_PER_BLOCK <= problem.width == tiles.columns

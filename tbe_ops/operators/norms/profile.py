@@ -19,10 +19,8 @@ from tbe_ops.emulator.cycles.profile import BANDWIDTH, DTYPE, Profile, Profiler,
 from tbe_ops.emulator.cycles.search import Tiles, TilingSpace
 from tbe_ops.emulator.emulation import emulate, load_impl
 from tbe_ops.emulator.tbe.common.op_context import OpContext
-from tbe_ops.operators.profiling import profile_call
+from tbe_ops.operators.profiling import TRIAL_VALUES, KernelCall, distinct_tiles
 from tbe_ops.operators.registry import operators
-
-TRIAL_VALUES = 2**25  # a longer input is scaled from about that many
 
 
 def profile(name: str, soc: str, shape: Sequence[int], budget: Budget | None = None, **settings: str) -> Profile:
@@ -40,13 +38,11 @@ def tilings(name: str, soc: str, shape: Sequence[int], **settings: str) -> Itera
         _, cores = tiling.host_tiling(problem).flowtable([shape])
         unit = problem.rows_to_a_block
         trial_rows = min(rows, max(TRIAL_VALUES // width, 4 * cores * unit))  # still several tiles for every core
-        # A core evens its tiles out, so only heights that change their number can change the time.
         share = math.ceil(trial_rows / unit / cores) * unit
-        counts = {(math.ceil(share / each.rows), each.columns): each for each in reversed(tiling.candidates(problem))}
         yield TilingSpace(
             problem.key,
             tiling.default_tiles(problem),
-            [list(counts.values())],
+            [distinct_tiles(tiling.candidates(problem), share)],
             launch=lambda tiles, scale: _launch(problem, tiles, round(rows / scale)),
             shortening=lambda tiles: rows / trial_rows,
         )
@@ -81,11 +77,20 @@ def _launch(problem: Any, tiles: Tiles, rows: int) -> tuple[Trace, dict[str, int
     return Trace(program, load_impl("norms.tiling").host_tiling(problem).flowtable([(rows, problem.width)])), sizes
 
 
-def _profile_gradient(soc: str, shape: Sequence[int], dtype: str, norm: str, parts: int | None) -> Profile:
-    rows, chip = Layout(dtype, tuple(shape)), find_chip(soc)
+def _gradient_call(
+    soc: str, shape: Sequence[int], dtype: str, norm: str, weights: str, dsum: bool, frozen: bool, parts: int | None
+) -> KernelCall:
+    rows, chip, centre = Layout(dtype, tuple(shape)), find_chip(soc), norm == "layer"
     cores = chip.vector_cores if chip.cube_vector_split else chip.ai_cores
-    options = {"centre": norm == "layer", "with_dbeta": norm == "layer", "parts": cores if parts is None else parts}
-    return profile_call("norm_grad", soc, [rows, rows, Layout(dtype, (shape[1],))], options)
+    runs = cores if parts is None else parts
+    inputs = [rows, rows, Layout(dtype if weights == "same" else weights, (shape[1],)), rows if dsum else None]
+    options = {"centre": centre, "with_dgamma": not frozen, "with_dbeta": centre and not frozen, "parts": runs}
+
+    def share(rows: int, cores: int) -> int:
+        unit: int = load_impl("declarations.norms").PART_ROWS
+        return math.ceil(rows / (cores if frozen else runs) / unit) * unit
+
+    return KernelCall("norm_grad", "norms.gradient_kernel", soc, inputs, options, share)
 
 
 PROFILERS = {
@@ -114,8 +119,13 @@ PROFILERS["norm_grad"] = Profiler(
     [
         DTYPE,
         Setting("norm", ["layer", "rms"], "Whose gradients they are."),
+        Setting("weights", ["same", "float32"], "The dtype of gamma; same is that of x."),
+        Setting("dsum", bool, "For an add form, whose sum has a gradient too."),
+        Setting("frozen", bool, "Compute neither dgamma nor dbeta."),
         Setting("parts", int, "Runs of rows, each with a sum for dgamma.  [default: one for each core]"),
     ],
-    _profile_gradient,
+    lambda **call: _gradient_call(**call).profile(),
     BANDWIDTH,
+    lambda **call: _gradient_call(**call).tilings(),
+    "The tile that is fastest for a norm's backward pass at these rows. It serves any number.",
 )

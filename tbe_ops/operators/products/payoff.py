@@ -6,8 +6,7 @@ from tbe_ops.core.binding import Layout
 from tbe_ops.core.declarations import SAME
 from tbe_ops.emulator.cycles.budget import Budget
 from tbe_ops.emulator.cycles.payoff import Node, Payoff, Times
-from tbe_ops.operators.products.profile import ProductCall, fused_and_unfused_us, fused_us
-from tbe_ops.operators.profiling import profile_call
+from tbe_ops.operators.products.profile import ProductCall, elementwise_call, fused_and_unfused_us, fused_us
 
 
 def _times(node: Node, shape: tuple[int, ...], budget: Budget) -> Times:
@@ -20,7 +19,7 @@ def _without_overlap(node: Node, shape: tuple[int, ...], budget: Budget) -> floa
 
 def _activation_times(node: Node, shape: tuple[int, ...], budget: Budget) -> Times:
     inputs = [Layout(dtype, shape) for dtype in node.dtypes.values()]
-    return Times(profile_call(node.operator, node.soc, inputs, node.attributes, budget).timing.microseconds)
+    return Times(elementwise_call(node.operator, node.soc, inputs, node.attributes).profile(budget).timing.microseconds)
 
 
 def _call(node: Node, shape: tuple[int, ...]) -> ProductCall:

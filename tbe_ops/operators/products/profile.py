@@ -1,7 +1,7 @@
 """The products on the cycle model: their profile beside the unfused pair, and the search for their tiles."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -19,7 +19,7 @@ from tbe_ops.emulator.cycles.search import Tiles, TilingSpace
 from tbe_ops.emulator.emulation import current, emulate, load_impl
 from tbe_ops.emulator.tbe.common.op_context import OpContext
 from tbe_ops.emulator.tbe.tik.program import TikProgram, round_up
-from tbe_ops.operators.profiling import profile_call
+from tbe_ops.operators.profiling import KernelCall
 
 TRIAL_PANELS = 3  # for each core; a longer product is scaled from that many
 _LARGE_WEIGHT = 2**25  # values. Beyond, one panel fewer is followed
@@ -231,12 +231,35 @@ def _profiler(operator: str, summary: str, form: Setting, stage: dict[str, tuple
     )
 
 
-def _elementwise_profiler(operator: str, summary: str, input_count: int) -> Profiler:
-    def run(soc: str, shape: tuple[int, int], dtype: str, activation: str) -> Profile:
-        return profile_call(operator, soc, [Layout(dtype, shape)] * input_count, {"activation": activation})
+def elementwise_call(
+    operator: str, soc: str, inputs: Sequence[Layout | None], options: Mapping[str, Any]
+) -> KernelCall:
+    def repeats(values: int, cores: int) -> int:
+        return math.ceil(values // load_impl("idioms.program").FLOAT32_LANES / cores)
 
+    return KernelCall(operator, "idioms.elementwise", soc, inputs, options, repeats)
+
+
+def _activation_call(soc: str, shape: tuple[int, int], dtype: str, activation: str) -> KernelCall:
+    return elementwise_call("gated_activation", soc, [Layout(dtype, shape)] * 2, {"activation": activation})
+
+
+def _gradient_call(
+    soc: str, shape: tuple[int, int], dtype: str, activation: str, no_up: bool, no_y: bool
+) -> KernelCall:
+    x, options = Layout(dtype, shape), {"activation": activation, "with_y": not no_y}
+    return elementwise_call("activation_grad", soc, [x, x, None if no_up else x], options)
+
+
+def _elementwise_profiler(summary: str, call: Callable[..., KernelCall], *settings: Setting) -> Profiler:
     return Profiler(
-        f"{summary}, with its share of memory bandwidth.", "ROWS,WIDTH", [DTYPE, _ACTIVATION], run, BANDWIDTH
+        f"{summary}, with its share of memory bandwidth.",
+        "ROWS,WIDTH",
+        [DTYPE, *settings],
+        lambda **arguments: call(**arguments).profile(),
+        BANDWIDTH,
+        lambda **arguments: call(**arguments).tilings(),
+        "The tile that is fastest for this many values. It serves any shape.",
     )
 
 
@@ -255,6 +278,12 @@ PROFILERS = {
         _ACTIVATION,
         {"unfused_activation_us": ("  activation", "{:,.1f} µs")},
     ),
-    "gated_activation": _elementwise_profiler("gated_activation", "activation(gate) · up", 2),
-    "activation_grad": _elementwise_profiler("activation_grad", "The backward pass of activation(gate) · up", 3),
+    "gated_activation": _elementwise_profiler("activation(gate) · up", _activation_call, _ACTIVATION),
+    "activation_grad": _elementwise_profiler(
+        "The backward pass of activation(gate) · up",
+        _gradient_call,
+        Setting("activation", ["silu", "gelu", "gelu_tanh", "gelu_sigmoid"], _ACTIVATION.help),
+        Setting("no_up", bool, "Of the activation alone, as for gelu_matmul."),
+        Setting("no_y", bool, "Leave out the forward result, as for gated_activation or a frozen w."),
+    ),
 }

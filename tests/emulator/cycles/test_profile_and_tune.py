@@ -11,7 +11,7 @@ import pytest
 import tbe_ops as ops
 from tbe_ops.core.binding import Layout
 from tbe_ops.emulator.cycles import budget, model, tuning_file
-from tbe_ops.operators.registry import operators
+from tbe_ops.operators.registry import operators, packaged_operators
 
 SMALL = ("gelu_matmul", "--shape", "256,512,512", "--soc", "Ascend910B2")
 FLAGSHIP = ("gelu_matmul", "--shape", "32768,4096,4096")
@@ -76,7 +76,7 @@ def test_cores_that_share_a_panel_do_not_lose_to_the_pair(report, monkeypatch):
 
 
 @pytest.mark.parametrize(("operator", "tensors"), [("gated_activation", 3), ("activation_grad", 6), ("norm_grad", 3)])
-def test_a_kernel_without_tiles_to_choose_is_profiled(report, operator, tensors):
+def test_a_streaming_kernel_moves_each_byte_once(report, operator, tensors):
     found = report("profile", operator, "--shape", "1024,512", "--dtype", "float32", "--soc", "Ascend310P3")
     assert found["hbm_bytes"] == pytest.approx(tensors * 1024 * 512 * 4, rel=0.02)
     assert 0 < found["bandwidth_utilisation"] < 1
@@ -174,7 +174,8 @@ def test_the_timeline_and_the_trace(cli, report, tmp_path):
     ("arguments", "message"),
     [
         (("profile", "softmax"), "gelu_matmul or gated_matmul"),
-        (("tune", "gated_activation"), "cannot tune 'gated_activation'; choose "),
+        (("tune", "softmax"), "cannot tune 'softmax'; choose "),
+        (("tune", "norm_grad", "--shape", "8,8", "--parts", "0"), "parts is 0"),
         (("profile", "gelu_matmul", "--shape", "8,8"), "is not M,K,N"),
         (("profile", "gelu_matmul", "--shape", "0,8,8"), "positive integer"),
         (("profile", "gelu_matmul", "--shape", "99999999999,1,1"), "past the model's limit"),
@@ -249,6 +250,31 @@ def test_each_variant_has_its_own_tuning_and_that_of_an_older_file_is_the_defaul
         for count in "12":
             monkeypatch.setenv("TBE_OPS_VECTOR_CORES", count)
             assert (report("profile", *SMALL)["tiles"] == older) == (count == serves)
+
+
+@pytest.mark.parametrize(
+    ("operator", "flags", "shapes", "options"),
+    [
+        ("gated_activation", "", [(40, 1000)] * 2, {}),
+        ("activation_grad", "--no-y", [(40, 1000)] * 3, {"with_y": False}),
+        ("norm_grad", "--dsum", [(40, 1000), (40, 1000), (1000,), (40, 1000)], {"parts": 8}),
+    ],
+)
+def test_a_streaming_kernel_is_tuned_and_then_built(report, tmp_path, monkeypatch, operator, flags, shapes, options):
+    case, packaged = (operator, "--shape", "40,1000", "--soc", "310P3", *flags.split()), packaged_operators()[operator]
+    inputs = [np.random.default_rng(seed).standard_normal(shape).astype("float16") for seed, shape in enumerate(shapes)]
+
+    def buffer_and_result():
+        binary = packaged.build([Layout("float16", shape) for shape in shapes], options, "310P3")
+        return binary.program.usage["UB"], packaged.function(*inputs, **options, backend="sim", soc="310P3")
+
+    (default_bytes, expected), tuned = buffer_and_result(), report("tune", *case, "-o", tmp_path / "tuning.json")
+    assert tuned["modelled_us"] < tuned["default_us"] == report("profile", *case)["modelled_us"]
+    monkeypatch.setenv("TBE_OPS_TUNING", str(tmp_path / "tuning.json"))
+    found, (tuned_bytes, result) = report("profile", *case), buffer_and_result()
+    assert (found["tiles"], found["modelled_us"]) == (tuned["tiles"], tuned["modelled_us"])
+    assert tuned_bytes < default_bytes
+    np.testing.assert_equal(result, expected)
 
 
 def test_rope_is_tuned_and_then_built_with_the_result(report, tmp_path, monkeypatch):
