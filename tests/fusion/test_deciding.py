@@ -200,3 +200,12 @@ def test_rope_is_timed_in_its_layout(tmp_path):
     settings = {"dtype": "float32", "mode": "half", "layout": "BNSD", "rotary_dim": None, "positions": False}
     expected = PROFILERS["rope"].profile("Ascend310P3", (1, 100, 4, 64), **settings).timing.microseconds
     assert fuse(path, soc="310P3", input_shape="x:1,4,100,64").modelled["Rope"].after_us == expected
+
+
+@pytest.mark.parametrize(("rows", "axis"), [(8, -1), (8, 2), ("B", -1), (8, 1)])
+def test_a_norm_over_the_last_axis_is_timed_under_either_type(tmp_path, rows, axis):
+    signature = f"(float[{rows}, 4, 64] x) => (float[{rows}, 4, 64] y)"
+    body = f"y = LayerNormalization<axis={axis}>(x, gamma)"
+    path = write(tmp_path / "a.onnx", signature, body, opset=17, gamma=(8, 4, 64)[axis:])
+    report = fuse(path, soc="310P3", input_shape="x:8,4,64" if rows == "B" else None)
+    assert (report.modelled["LayerNorm"].after_us is None) == (axis == 1)
