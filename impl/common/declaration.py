@@ -111,6 +111,7 @@ class Attribute:
         if self.type == "int":
             require(_is_integer(value), f"{fault} an integer")
             number: float = int(value)
+            require(-(2**63) <= number < 2**63, f"{fault} an integer of 64 bits")
         else:
             is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
             require(is_number and abs(value) <= FLOAT32_LARGEST, f"{fault} a finite number")

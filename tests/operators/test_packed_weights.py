@@ -79,6 +79,7 @@ def test_the_simulator_takes_it():
         (np.ones((2, 4, 4), "float32"), False, "matrix"),
         (np.ones((4, 4)), False, "float64.*float32"),
         ([[1.0]], False, "w is a list"),
+        (np.ma.ones((4, 4), "float32"), False, r"pass w\.filled"),
         (np.ones((4, 4), "float32"), "yes", "transpose_w is 'yes'"),
         (ops.pack_weight(np.ones((4, 4), "float32")), False, "packed already"),
     ],

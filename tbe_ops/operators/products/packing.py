@@ -36,7 +36,10 @@ def pack_weight(w: Any, *, transpose_w: bool = False) -> Tensor:
         raise ArgumentError("pack_weight: w is packed already")
     if not isinstance(transpose_w, bool | np.bool_):
         raise ArgumentError(f"pack_weight: transpose_w is {transpose_w!r}; it must be True or False")
-    matrix = to_nd(w) if isinstance(w, Tensor) else as_array(w, "pack_weight: w")
+    try:
+        matrix = to_nd(w) if isinstance(w, Tensor) else as_array(w, "w")
+    except ArgumentError as error:
+        raise ArgumentError(f"pack_weight: {error}") from None
     if matrix.ndim != 2:
         raise ArgumentError(f"pack_weight: w has shape {matrix.shape}; it must be a matrix")
     if matrix.dtype.name not in FLOAT_DTYPES:

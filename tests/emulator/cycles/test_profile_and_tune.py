@@ -176,6 +176,7 @@ def test_the_timeline_and_the_trace(cli, report, tmp_path):
         (("profile", "softmax"), "gelu_matmul or gated_matmul"),
         (("tune", "softmax"), "cannot tune 'softmax'; choose "),
         (("tune", "norm_grad", "--shape", "8,8", "--parts", "0"), "parts is 0"),
+        (("profile", "norm_grad", "--shape", "8,8", "--parts", str(2**63)), "of 64 bits"),
         (("profile", "gelu_matmul", "--shape", "8,8"), "is not M,K,N"),
         (("profile", "gelu_matmul", "--shape", "0,8,8"), "positive integer"),
         (("profile", "gelu_matmul", "--shape", "99999999999,1,1"), "past the model's limit"),
