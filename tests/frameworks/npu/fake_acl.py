@@ -20,7 +20,7 @@ from tbe_ops.core.binding import Layout
 from tbe_ops.native.apart import call_apart
 
 # acl_base_rt.h
-DTYPES = {0: "float32", 1: "float16", 3: "int32", 9: "int64", 11: "float64", 27: "bfloat16"}
+DTYPES = {0: "float32", 1: "float16", 3: "int32", 4: "uint8", 9: "int64", 11: "float64", 12: "bool", 27: "bfloat16"}
 FORMATS = {0: "NCHW", 2: "ND", 30: "NCDHW"}
 UNDEFINED = -1
 
@@ -41,6 +41,9 @@ def launch(text):
         arrays = [
             layout and _array(layout, *tensor[-2:]) for layout, tensor in zip(layouts, inputs + outputs, strict=True)
         ]
+        if op_type == "Cast":  # CANN's own, for `Tensor.to`
+            arrays[1][...] = arrays[0]
+            return ""
         if not is_jit_on:  # the fusion engine's fusion_fuzzy_build.cc
             layouts = [each and replace(each, shape=tuple(-1 if n > 1 else n for n in each.shape)) for each in layouts]
         targets = arrays[len(inputs) :]
@@ -92,6 +95,12 @@ def initialise(_):
     return ""
 
 
+def _matmul_backward(upstream, left, right, wanted):
+    """Only torch_npu has a kernel of it."""
+    upstream, left, right = upstream.float(), left.float(), right.float()
+    return (upstream @ right.mT).sum_to_size(left.shape), (left.mT @ upstream).sum_to_size(right.shape)
+
+
 def host_view(tensor):
     storage = tensor.untyped_storage()
     if tensor.is_cpu or not tensor.numel():
@@ -128,4 +137,5 @@ def _on_cpu(function, *arguments, **keywords):
 
     outs = {each.name: moved(keywords.pop(each.name), True) for each in function._schema.arguments if each.is_out}
     arguments, keywords = tree_map_only((torch.Tensor, torch.device), moved, (arguments, keywords))
-    return tree_map_only(torch.Tensor, back, function(*arguments, **keywords, **outs))
+    compute = _matmul_backward if function is torch.ops.aten.matmul_backward.default else function
+    return tree_map_only(torch.Tensor, back, compute(*arguments, **keywords, **outs))

@@ -1,11 +1,11 @@
 """A stand-in for the graph engine, in the place of torchair's compiled modules. All of torchair's Python is real.
 
 It reads the serialised graph. Our nodes must match the package's prototypes, and go to fake_npu.py; of CANN's own,
-a few are computed on the CPU. The compiler is taken to infer just the sizes that PyTorch knew when it traced.
+a few are in fake_ge_operators.py. The compiler is taken to infer just the sizes that PyTorch knew when it traced.
 """
 
+import functools
 import os
-import re
 import sys
 from types import ModuleType, SimpleNamespace
 
@@ -17,7 +17,7 @@ def install():
     for name in ("_torchair", "_npu_graph_executor", "_npu_utils"):
         sys.modules[f"torchair.core.{name}"] = ModuleType(f"torchair.core.{name}")
     vars(sys.modules["torchair.core._torchair"]).update(
-        InitializeGraphEngine=lambda options: None,
+        InitializeGraphEngine=lambda options: _note_traced_sizes(),
         FinalizeGraphEngine=lambda: None,
         GetSocName=lambda: os.environ["FAKE_NPU"],
         TorchDataType=_Anything(),
@@ -26,6 +26,21 @@ def install():
         get_registered_ir_def=_registered,
         export=_export,
     )
+
+
+@functools.cache
+def _note_traced_sizes():
+    """torchair notes them in the graph too, but overwrites a tensor's with those of its views."""
+    from torchair.ge._ge_graph import Tensor
+
+    set_meta = Tensor.set_meta
+
+    def set_meta_and_note(self, meta, *others):
+        if hasattr(meta, "shape") and "_traced" not in self.desc.attr:
+            self.desc.attr["_traced"].list.i.extend(int(str(n)) if str(n).isdecimal() else -1 for n in meta.shape)
+        set_meta(self, meta, *others)
+
+    Tensor.set_meta = set_meta_and_note
 
 
 class _Anything:
@@ -94,6 +109,8 @@ class Graph:
         return [to_npu(tensor) for tensor in outputs(last)]
 
     def _evaluate(self, node, given, inputs):
+        from fake_ge_operators import OPERATORS
+
         if node.name in self._ours:
             return _run_ours(node.type, *self._ours[node.name], given)
         if node.type == "NetOutput":
@@ -103,7 +120,7 @@ class Graph:
         if node.type == "Const":
             return [_constant(node.attr["value"].t)]
         attributes = {key: _attribute(value)[1] for key, value in node.attr.items() if not key.startswith("_")}
-        return [_built_in()[node.type](SimpleNamespace(**attributes), *given)]
+        return [OPERATORS[node.type](SimpleNamespace(**attributes), *given)]
 
 
 def _sources(node):
@@ -123,9 +140,7 @@ def _attribute(value):
 def _layout(desc):
     from tbe_ops.core.binding import Layout
 
-    traced = re.search(r"torch.Size\(\[(.*)\]\)", desc.attr["_meta"].s.decode())
-    sizes = filter(None, traced[1].split(", ")) if traced else map(str, desc.shape.dim)  # or else a constant's
-    shape = tuple(int(size) if size.isdecimal() else -1 for size in sizes)
+    shape = tuple(desc.attr["_traced"].list.i if "_traced" in desc.attr else desc.shape.dim)  # or else a constant's
     format = "NCHW" if "format_for_int" in desc.attr and len(shape) == 4 else "ND"
     return Layout(str(_dtype(desc)).removeprefix("torch."), shape, format, format)
 
@@ -158,32 +173,3 @@ def _constant(tensor):
     dtype, shape = _dtype(tensor.desc), list(tensor.desc.shape.dim)
     flat = torch.frombuffer(bytearray(tensor.data), dtype=dtype) if tensor.data else torch.empty(0, dtype=dtype)
     return flat.reshape(shape)
-
-
-def _built_in():
-    """Each takes the node's attributes, and then its inputs."""
-    import torch
-    from torchair.ge._ge_graph import ge_type_to_torch_type
-
-    def product(a, x, y, bias=None, *_):
-        result = (x.mT if a.transpose_x1 else x).float() @ (y.mT if a.transpose_x2 else y).float()
-        return (result if bias is None else result + bias).to(x.dtype)
-
-    return {
-        "Add": lambda a, x, y: x + y,
-        "Cast": lambda a, x: x.to(ge_type_to_torch_type(a.dst_type)),
-        "ConcatV2": lambda a, *given: torch.cat(given[:-1], int(given[-1])),
-        "Gather": lambda a, x, places: x[places],
-        "GatherV2": lambda a, x, places, axis: x[(slice(None),) * (int(axis) % x.ndim) + (places,)],
-        "Identity": lambda a, x: x,
-        "MatMul": product,
-        "MatMulV2": product,
-        "Mul": lambda a, x, y: x * y,
-        "Neg": lambda a, x: -x,
-        "Pack": lambda a, *parts: torch.stack(parts, a.axis),
-        "ReduceSum": lambda a, x, axes: x.sum(axes.reshape(-1).tolist(), keepdim=a.keep_dims),
-        "Reshape": lambda a, x, shape: x.reshape(shape.tolist()),
-        "ReverseV2": lambda a, x, axes: x.flip(axes.reshape(-1).tolist()),
-        "Shape": lambda a, x: torch.tensor(x.shape),
-        "Transpose": lambda a, x, order: x.permute(order.tolist()),
-    }

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -42,12 +43,39 @@ def python(wheel, tmp_path_factory):
     [
         ("Ascend910B2", "on_npu_eager.py", {}),
         ("Ascend910B2", "on_npu_graphs.py", {}),
+        ("Ascend910B2", "on_npu_models.py", {}),
         ("Ascend310P3", "on_npu_eager.py", {"TASK_QUEUE_ENABLE": "0"}),
+        ("Ascend310B1", "on_npu_models.py", {}),
     ],
 )
 def test_in_the_environment_of_torch_npu(python, soc, file, variables):
     options = ["--tb=short", "--disable-warnings", "--show-capture=stderr", "-p", "no:cacheprovider"]
     python(soc, "-m", "pytest", "-q", *options, npu_environment.HERE / file, **variables)
+
+
+def test_the_manuals_example_runs(python):
+    manual = (npu_environment.ROOT / "docs/frameworks.md").read_text(encoding="utf-8")
+    (example,) = re.findall(r"^```py\n(.*?)^```$", manual, re.MULTILINE | re.DOTALL)
+    printed = python(
+        "Ascend910B2", "-c", example + "import fake_acl; print([each.op_type for each in fake_acl.launches])"
+    )
+    assert "'FusedNormGrad'" in printed and "'FusedRowNorm'" in printed
+
+
+def test_without_the_package_a_function_says_so_and_a_patched_layer_is_stock(python):
+    script = """
+import pytest, torch
+import tbe_ops, tbe_ops.torch as fused
+
+x, model = torch.randn(2, 32), torch.nn.Sequential(torch.nn.LayerNorm(32))
+expected = model(x)
+with pytest.raises(tbe_ops.ToolchainError, match="not installed in .*: run `tbe-ops install`"):
+    fused.layer_norm(x.npu())
+assert fused.patch(model).swapped
+with pytest.warns(RuntimeWarning, match="leaves the layers on the NPU to PyTorch, as the operators are not installed"):
+    torch.testing.assert_close(model.npu()(x.npu()).cpu(), expected)
+"""
+    python("Ascend910B2", "-c", script, ASCEND_CUSTOM_OPP_PATH="")
 
 
 def test_with_jit_compilation_left_off_a_910b_cannot_build_a_norm(python):
