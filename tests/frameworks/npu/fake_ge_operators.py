@@ -51,6 +51,7 @@ OPERATORS = {
     "Gather": lambda a, x, places: x[places.long()],
     "GatherElements": lambda a, x, places: x.gather(a.dim, places),
     "GatherV2": lambda a, x, places, axis: x[(slice(None),) * (int(axis) % x.ndim) + (places.long(),)],
+    "Gelu": _plain(torch.nn.functional.gelu),
     "Identity": lambda a, x: x,
     "IndexByTensor": _index,
     "LessEqual": _plain(torch.le),
