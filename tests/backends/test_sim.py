@@ -116,6 +116,25 @@ def test_cores_that_share_a_ring_meet_equally_often_whatever_their_panels(m, row
     assert check.judge(operators()["gated_matmul"], arguments, result).faults == ()
 
 
+def test_the_cases_for_a_real_chip_reach_what_only_it_can_confirm():
+    def launches(soc):
+        for operator, case in check.plan(["gated_matmul"], CHIPS[soc]):
+            if operator.name == "gated_matmul":
+                layouts = check.input_layouts(operator, case.arguments)
+                with ops.emulate(soc):
+                    tiling = load_impl("products.tiling")
+                    x_shape, columns = layouts[0].shape, layouts[-1].shape[0]
+                    problem = tiling.Problem(x_shape, columns, is_gated=True, vector_cores=tiling.vector_core_count())
+                    tiles = tiling.default_tiles(problem)
+                    rows, _, row_parts, _, sharers = tiling.host_tiling(problem, tiles).flowtable([x_shape])
+                    segments = tiling.segment_count(problem, tiles)
+                yield rows / row_parts / tiles.panel_rows, sharers, segments
+
+    panels, sharers, _ = np.max(list(launches("Ascend910B1")), axis=0)
+    assert panels > 2 and sharers > 1  # a ring has two slots
+    assert max(segments for *_, segments in launches("Ascend310P3")) > 2  # only a middle segment adds atomically
+
+
 def test_an_unknown_variant_is_refused(monkeypatch):
     monkeypatch.setenv("TBE_OPS_VECTOR_CORES", "both")
     with pytest.raises(ops.ArgumentError, match="TBE_OPS_VECTOR_CORES is 'both'"):

@@ -66,7 +66,8 @@ def gelu_matmul_cases() -> Iterator[Case]:
 def gated_matmul_cases() -> Iterator[Case]:
     for dtype in DTYPES:
         yield gated_product_case((67, 531, 131), dtype)
-    yield gated_product_case((1, 1536, 257), "float16", "gelu_tanh", transpose_w=True)
+    yield gated_product_case((1, 6200, 40), "float16", "gelu_tanh", transpose_w=True)  # three segments of K
+    yield gated_product_case((6200, 20, 16), "float16")  # three panels on a core, so a ring's slot is used again
     yield gated_product_case((35, 72, 40), "float16", "gelu", "FRACTAL_NZ", out_dtype="float32")
 
 
