@@ -26,11 +26,12 @@ _TOOLS = Path(__file__).with_name("fake_tools")
 # Links an empty library with the options that build.sh gives, since the sources need CANN's headers.
 _COMPILER = """
 arguments = [["-x", "c++", os.devnull, "-x", "none"] if word.endswith(".cc") else [word] for word in sys.argv[1:]]
-os.execvp("g++", ["g++", *sum(arguments, [])])
+is_for_the_cache = re.search("-[0-9a-f]{32}[.]so$", sys.argv[-1])  # which later tests load
+os.execvp("g++", ["g++", *(sys.argv[1:] if is_for_the_cache else sum(arguments, []))])
 """
 
 _PRELUDE = """\
-import json, os, sys
+import json, os, re, sys
 from pathlib import Path
 sys.path.append({tools!r})
 with open({calls!r}, "a") as calls:
