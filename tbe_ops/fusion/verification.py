@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from tbe_ops.core.errors import ToolchainError
@@ -12,6 +13,10 @@ from tbe_ops.core.errors import ToolchainError
 # The largest difference that verification accepts, as a share of an output's largest value, by the coarsest dtype
 # that a fused node works in. The two models round at different places, and later layers amplify that.
 TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
+# A nudge scales the first input of each fused node by this many of its dtype's epsilons. A difference that is at most
+# _NUDGES times what that causes may be rounding alone.
+_NUDGE, _NUDGES = 3, 4
+_MASKED = -1e4  # and below: what models write for "never"
 
 Outputs = Mapping[str, Any]  # arrays, or lists and dictionaries of them
 Progress = Callable[[int], AbstractContextManager[Callable[[str], None]]]  # given the steps' number; call at each
@@ -49,16 +54,22 @@ def if_large(progress: Progress, nodes: int, size: int) -> Progress:
     return progress if nodes >= _MANY_NODES or size >= _MANY_BYTES else no_progress
 
 
+def nudge_factor(dtype: Any) -> np.ndarray:
+    return np.array(1 + _NUDGE * float(ml_dtypes.finfo(dtype).eps), dtype)
+
+
 def compare(
     expected: Outputs,
     *runs: Outputs,
     tolerance: float,
     affected: Collection[str] = (),
     run_again: Callable[[], Outputs] | None = None,
+    run_nudged: Callable[[], Outputs] | None = None,
 ) -> Verification:
     """Judge runs of the fused model. There is a verdict only if one of the outputs `affected` by fusing has numbers.
 
-    `run_again` runs the original once more: an output that does not even equal itself is random.
+    `run_again` runs the original once more: an output that does not even equal itself is random. `run_nudged` runs
+    the fused model with a nudge, which shows whether the model amplifies rounding, as one that quantises does.
     """
     unchecked = {name: reason for name, value in expected.items() if (reason := _lacks_numbers(value))}
     errors = {
@@ -70,11 +81,32 @@ def compare(
             if _error(expected[name], again[name]) > tolerance:
                 unchecked[name] = "is random: two runs of the original differ"
                 del errors[name]
+    if run_nudged and (failed := [name for name, error in errors.items() if error > tolerance]):
+        nudged = run_nudged()
+        for name in failed:
+            if _is_rounding(expected[name], runs[0][name], nudged[name], errors[name]):
+                by = f"by {errors[name]:.1e} of its largest value" if errors[name] < np.inf else "in some integers"
+                unchecked[name] = f"differs {by}, but the model turns a mere rounding into about as much"
+                del errors[name]
     verification = Verification(errors, tolerance, unchecked)
     if verification.passed and not errors.keys() & set(affected or errors):
         reasons = [f"output {name} {why}" for name, why in unchecked.items() if not affected or name in affected]
         raise CannotVerifyError("; ".join(reasons[:3]) or "the model has no output")
     return verification
+
+
+def _is_rounding(expected: Any, actual: Any, nudged: Any, error: float) -> bool:
+    arrays = [list(_arrays(each)) for each in (expected, actual, nudged)]
+    if len({tuple((array.shape, array.dtype) for array in each) for each in arrays}) > 1:
+        return False
+    if error < np.inf:
+        return error <= _NUDGES * _error(actual, nudged) < np.inf
+    if not all(map(_is_exact, arrays[0])):
+        return False
+    wrong, flipped = (
+        sum(np.count_nonzero(a != b) for a, b in zip(arrays[1], each, strict=True)) for each in arrays[::2]
+    )
+    return bool(wrong <= _NUDGES * flipped)
 
 
 def _arrays(value: Any) -> Iterator[np.ndarray]:
@@ -119,4 +151,5 @@ def _array_error(expected: np.ndarray, actual: np.ndarray) -> float:
     if not np.isfinite(actual[finite]).all() or not np.array_equal(expected[~finite], actual[~finite], equal_nan=True):
         return np.inf
     difference = np.abs(expected[finite] - actual[finite]).max(initial=0)
-    return float(difference / (np.abs(expected[finite]).max(initial=0) or 1))
+    is_masked = (expected.real <= _MASKED) & (expected == actual)  # beside those, any error would look small
+    return float(difference / (np.abs(expected[finite & ~is_masked]).max(initial=0) or 1))

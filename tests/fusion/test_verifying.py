@@ -136,6 +136,22 @@ def test_no_verdict(verified, tmp_path, signature, body, reason):
     assert [path.name for path in tmp_path.iterdir()] == ["a.onnx"]
 
 
+@pytest.mark.parametrize(("dtype", "end"), [("int64", "y = Cast<to=7>(big)"), ("float", "s = Sin(big) y = Add(n, s)")])
+def test_amplified_rounding_is_no_verdict_but_a_wrong_node_is(tmp_path, dtype, end):
+    signature, body = f"(float[64, 64] x) => ({dtype}[64, 64] y)", f"n = {FUSABLE} big = Mul(n, gain) {end}"
+    path = write(tmp_path / "a.onnx", signature, body, gamma=(64,), gain=1e5)
+    with pytest.raises(ops.ToolchainError, match=r"cannot verify: output y differs .* a mere rounding"):
+        ops.fuse(path, tmp_path / "b.onnx", verify=True)
+    ops.fuse(path, tmp_path / "b.onnx")
+    other = write(tmp_path / "other.onnx", signature, body, gamma=np.ones(64), gain=1e5)
+    assert not verify(other, tmp_path / "b.onnx", 1e-3).passed
+
+
+def test_masked_values_do_not_hide_an_error():
+    expected, actual = ({"logits": np.float32([value, 2, -3.4e38])} for value in (1, -1))
+    assert verification.compare(expected, actual, tolerance=1e-3).errors == {"logits": 1}
+
+
 def test_what_was_not_checked_is_named(cli, tmp_path):
     body = BRANCHES.format(FUSABLE, FUSABLE) + " z = Dropout(y, half, flag)"
     path = write(tmp_path / "a.onnx", OPEN[:-1] + ", float[B, S, 4] z)", body, gamma=(4,), half=0.5, flag=True)

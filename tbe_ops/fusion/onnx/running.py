@@ -17,6 +17,7 @@ from onnxscript import ir
 
 from tbe_ops.core.declarations import options_from_attributes
 from tbe_ops.fusion.onnx import storage
+from tbe_ops.fusion.verification import nudge_factor
 from tbe_ops.operators.registry import operator_of
 from tbe_ops.patterns.graph import OUR_TYPES
 from tbe_ops.patterns.onnx.values import DOMAIN, attribute, operands, subgraphs
@@ -65,8 +66,8 @@ class _Step(NamedTuple):
 
 
 class KernelSession:
-    def __init__(self, model: ir.Model, folder: Path) -> None:
-        self._model, self._folder = model, folder
+    def __init__(self, model: ir.Model, folder: Path, *, nudge: bool = False) -> None:
+        self._model, self._folder, self._nudge = model, folder, nudge
         self._plans: dict[ir.Graph, list[_Step]] = {}
         self._sessions: dict[ir.Node, Session] = {}  # for the stretches of subgraphs, which may run many times
         self.executed: set[ir.Node] = set()  # of ours
@@ -101,6 +102,8 @@ class KernelSession:
 
     def _kernel(self, node: ir.Node, given: list[Any]) -> Sequence[Any]:
         self.executed.add(node)
+        if self._nudge:
+            given[0] = given[0] * nudge_factor(given[0].dtype)
         operator = operator_of(node.op_type)
         stated = {name: each.value for name, each in node.attributes.items()}
         arrays = dict(zip((tensor.name for tensor in operator.declaration.inputs), given, strict=False))

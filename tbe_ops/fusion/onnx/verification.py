@@ -49,11 +49,16 @@ def verify(original: Path, fused: Path, tolerance: float, options: Options | Non
         session.run(feeds)  # a generator with a seed starts anew in each session
         return session.run(feeds)
 
+    def run_nudged() -> Outputs:
+        return KernelSession(model, fused.parent, nudge=True).run(feeds)
+
     ours = list(filter(is_ours, nodes))
     if ours and not kernels.executed:
         raise CannotVerifyError("these inputs take no branch that has a fused node; give others with --inputs")
     affected = _outputs_after(model.graph, kernels.executed)
-    result = compare(expected, *runs, tolerance=tolerance, affected=affected, run_again=run_again)
+    result = compare(
+        expected, *runs, tolerance=tolerance, affected=affected, run_again=run_again, run_nudged=run_nudged
+    )
     idle = [node.name or str(node.outputs[0].name) for node in ours if node not in kernels.executed]
     unchecked = result.unchecked | dict.fromkeys(idle, "is in a branch that these inputs do not take")
     return replace(result, unchecked=unchecked, inputs={name: array.shape for name, array in feeds.items()})

@@ -12,10 +12,10 @@ import tensorflow as tf
 from tbe_ops.core.errors import ArgumentError
 from tbe_ops.fusion.options import Options
 from tbe_ops.fusion.samples import Feeds, Input, described, samples
-from tbe_ops.fusion.tensorflow.graph_def import GraphDef, import_graph, read_inputs, sinks
+from tbe_ops.fusion.tensorflow.graph_def import GraphDef, import_graph, node_name, read_inputs, sinks
 from tbe_ops.fusion.tensorflow.sessions import first_cause, plain_session
 from tbe_ops.fusion.tensorflow.side_effects import all_nodes, never_run
-from tbe_ops.fusion.verification import CannotVerifyError, Outputs, Verification, compare, if_large
+from tbe_ops.fusion.verification import CannotVerifyError, Outputs, Verification, compare, if_large, nudge_factor
 from tbe_ops.patterns.graph import OUR_TYPES
 
 _NESTING = {"Enter": 1, "Switch": 1, "Merge": -1, "Exit": -2}
@@ -45,7 +45,12 @@ def compare_graphs(
     reached = _after_our_nodes(fused_graph)
     affected = [name.removesuffix(":0") for name in outputs if name.partition(":")[0] in reached]
     result = compare(
-        expected, actual, tolerance=tolerance, affected=affected, run_again=lambda: _run(graph, feeds, outputs)
+        expected,
+        actual,
+        tolerance=tolerance,
+        affected=affected,
+        run_again=lambda: _run(graph, feeds, outputs),
+        run_nudged=lambda: _run(_seeded(_nudged(fused), model), feeds, outputs),
     )
     return replace(result, inputs={name: array.shape for name, array in feeds.items()})
 
@@ -102,6 +107,19 @@ def _seeded(graph_def: GraphDef, model: Path) -> tf.Graph:
         if "seed" in node.attr:
             node.attr["seed"].i = 1
     return import_graph(copy, model)
+
+
+def _nudged(graph_def: GraphDef) -> GraphDef:
+    copy = GraphDef()
+    copy.CopyFrom(graph_def)
+    for node in [each for each in copy.node if each.op in OUR_TYPES]:
+        dtype = node.attr[f"T_{OUR_TYPES[node.op].inputs[0].name}"]
+        value = {"tensor": tf.make_tensor_proto(nudge_factor(tf.as_dtype(dtype.type).as_numpy_dtype))}
+        x, name = node.input[0], f"{node.name}/tbe_ops_nudge"
+        # The control edge keeps the constant inside a loop.
+        copy.node.add(name=f"{name}/by", op="Const", input=[f"^{node_name(x)}"], attr={"dtype": dtype, "value": value})
+        node.input[0] = copy.node.add(name=name, op="Mul", input=[x, f"{name}/by"], attr={"T": dtype}).name
+    return copy
 
 
 def _run(graph: tf.Graph, feeds: Feeds, outputs: Sequence[str]) -> dict[str, Any]:
