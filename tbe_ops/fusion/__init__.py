@@ -47,6 +47,8 @@ def fuse(
     With `verify`, both models are run, on the arrays of the .npz file `inputs` if it is given. If they differ,
     `report.verification.passed` is false and nothing is written.
     """
+    if not isinstance(inputs, str | os.PathLike | None):
+        raise ArgumentError(f"inputs is a {type(inputs).__name__}; give the path of a file that numpy.savez wrote")
     options = Options(
         target=target,
         soc=None if soc is None else find_chip(soc).name,

@@ -53,5 +53,5 @@ class Options:
 
 def operator_names(names: str | Iterable[str] | None) -> tuple[str, ...]:
     """From one name or several, as they are typed."""
-    given = [names] if isinstance(names, str) else names or ()
+    given = names if isinstance(names, Iterable) and not isinstance(names, str) else [] if names is None else [names]
     return tuple(dict.fromkeys(find_operator(str(name).strip()).name for name in given))

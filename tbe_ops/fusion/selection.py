@@ -28,7 +28,7 @@ class Candidate:
     attributes: Mapping[str, Any]
     # The first input's shape if the model is fed these shapes, with -1 for a size that cannot be worked out.
     shape_at: Callable[[InputShapes], Sequence[int] | None]
-    # An input's value by its place, or None unless it is a constant. It may be large, and is read only when asked for.
+    # An input's value by its place, or None unless it is stored. It may be large, and is read only when asked for.
     constant: Callable[[int], np.ndarray | None]
     replaced: Collection[str] = ()  # the names of the nodes that it stands for
     follows_product: bool = False  # the first input is a matrix product's result, with or without a bias

@@ -146,6 +146,18 @@ def test_weights_must_fit_float16(tmp_path, external, scale, corner, said):
     assert (not report.fused and said in report.near_misses[0].reason) if said else report.fused
 
 
+def test_a_weight_that_is_also_listed_as_an_input_must_fit_too(tmp_path):
+    signature = "(float[B, 16] x, float[16, 16] w) => (float[B, 16] y)"
+    path = write(tmp_path / "a.onnx", signature, PRODUCT, opset=20, w=np.full((16, 16), 1e6))
+    assert "does not fit float16" in fuse(path, dtype="float16").near_misses[0].reason
+
+
+@pytest.mark.parametrize("options", [{"only": 5}, {"verify": True, "inputs": {"x": np.ones((1, 256))}}])
+def test_an_option_of_the_wrong_type_is_named(tmp_path, options):
+    with pytest.raises(ops.ArgumentError, match=r"no operator '5'|inputs is a dict"):
+        fuse(product(tmp_path, WINS), **options)
+
+
 def test_a_dtype_that_no_option_mends_needs_another_export(tmp_path):
     path = product(tmp_path, WINS, dtype="bfloat16", body=BLOCK, gamma=(256,))
     reasons = {miss.operator: miss.reason for miss in fuse(path, soc="310P3", dtype="float16").near_misses}

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import tbe_ops as ops
@@ -39,6 +40,25 @@ def test_float16_products_are_decided_at_the_given_shape(tmp_path):
     assert report.fused == {"FusedGeluMatMul": 1} and report.verification.passed
     assert report.modelled["GeluMatMul"].before_us > report.modelled["GeluMatMul"].after_us
     assert sum("w does not fit float16" in miss.reason for miss in report.near_misses) == 1
+
+
+def test_an_output_that_is_only_rounding_is_no_verdict(tmp_path):
+    with tf.Graph().as_default() as graph:
+        x = tf.compat.v1.placeholder("float32", [64, 32], "x")
+        mean, variance = tf.nn.moments(x, [1], keepdims=True)
+        tf.reduce_mean((x - mean) * tf.math.rsqrt(variance + 1e-6), 1)
+    (tmp_path / "a.pb").write_bytes(graph.as_graph_def().SerializeToString())
+    with pytest.raises(ops.ToolchainError, match="a mere rounding"):
+        ops.fuse(tmp_path / "a.pb", tmp_path / "b.pb", verify=True)
+
+
+def test_an_input_may_be_placed_with_another_node(tmp_path):
+    ops.fuse(save_block(tmp_path / "a.pb"), tmp_path / "part.pb", only="rms_norm")
+    graph_def = tf.compat.v1.GraphDef.FromString((tmp_path / "part.pb").read_bytes())
+    first = {node.op: node for node in reversed(graph_def.node)}
+    first["Placeholder"].attr["_class"].list.s.append(f"loc:@{first['Const'].name}".encode())
+    (tmp_path / "part.pb").write_bytes(graph_def.SerializeToString())
+    assert ops.fuse(tmp_path / "part.pb", tmp_path / "b.pb").fused["FusedGeluMatMul"] == 2
 
 
 def test_the_rest_is_fused_without_a_compiler(tmp_path):

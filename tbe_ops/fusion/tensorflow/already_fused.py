@@ -30,7 +30,11 @@ class FusedGraphDef:
         nodes = self._graph_def.node
         sources = {node_name(name) for node in nodes for name in node.input}
         placeholders = [node for node in nodes if node.op == "Placeholder" and node.name in sources]
-        graph = import_graph(GraphDef(node=placeholders, versions=self._graph_def.versions), self._path)
+        alone = GraphDef(node=placeholders, versions=self._graph_def.versions)
+        for node in alone.node:  # colocation and control edges name other nodes
+            node.attr.pop("_class", None)
+            del node.input[:]
+        graph = import_graph(alone, self._path)
         return input_shapes([op.outputs[0] for op in graph.get_operations()])
 
     def nodes(self, shapes: InputShapes) -> list[FusedNode]:

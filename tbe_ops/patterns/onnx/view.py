@@ -15,15 +15,13 @@ from tbe_ops.patterns.sizes import Resolver
 class OnnxGraph(Graph):
     def __init__(self, model: ir.Model, resolver: Callable[[Mapping[str, Sequence[int]]], Resolver]) -> None:
         super().__init__(resolver)
-        self._model = model
         self._tensors: dict[Value, Tensor] = {}
         self._visit(model.graph)
 
     def weights(self, tensor: Tensor) -> np.ndarray | None:
-        value = tensor.value
-        if value is None or (value.is_graph_input() and self._model.ir_version >= 4):  # an input may override it
+        if (value := tensor.value) is None:
             return None
-        stored = ir.convenience.get_const_tensor(value)
+        stored = value.const_value if value.is_initializer() else ir.convenience.get_const_tensor(value)
         return folded(value) if stored is None else stored.numpy()
 
     def _tensor(self, value: Value) -> Tensor:
