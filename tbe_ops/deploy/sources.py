@@ -10,7 +10,7 @@ import jinja2
 from tbe_ops._version import __version__
 from tbe_ops.core.declarations import DTYPES, Attribute, Declaration, packaged_declarations
 
-ONNX_OPSETS = range(11, 24)
+ONNX_OPSETS = range(11, 30)
 
 # Each group needs nothing beyond itself, the C++11 library, and the framework in its name.
 SHAPE_SOURCES = ("shapes.h", "rules.h")

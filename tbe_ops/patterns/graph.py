@@ -8,7 +8,7 @@ A step's inputs are data. What a framework passes as a constant input, such as a
     at_least    bound
     mean        axes (from the end and ascending, or None if unknown), keepdims, times (for a sum, the count)
     matmul      the last axis of the first input with a matrix: transpose_w, or `fault` if it is another product
-    reshape     also a squeeze or an unsqueeze
+    reshape     also a squeeze or an unsqueeze: shape, which `Graph.add` fills in
     transpose   order
     pick        a slice, a part of a split or a gather: axis, positions (None if unknown); earlier axes stay as they are
     concat      axis
@@ -21,6 +21,7 @@ A step's inputs are data. What a framework passes as a constant input, such as a
 A node of ours keeps its type as its kind, and its declared attributes.
 """
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -108,7 +109,7 @@ class Graph(ABC):
 
     @abstractmethod
     def weights(self, tensor: Tensor) -> np.ndarray | None:
-        """The values of a constant, however large."""
+        """The values of a constant or of an input's default, however large."""
 
     def shape_at(self, tensor: Tensor, shapes: Mapping[str, Sequence[int]]) -> Sequence[int] | None:
         """If the model's inputs have these shapes, with -1 for a size that is still unknown."""
@@ -118,6 +119,8 @@ class Graph(ABC):
         return None if tensor.shape is None else self._resolvers[key].shape(tensor.shape)
 
     def add(self, origin: Origin, kind: str, inputs: Sequence[Tensor], output: Tensor, **attributes: Any) -> Tensor:
+        if kind == "reshape":
+            attributes["shape"] = output.shape
         output.step, output.place = Step(kind, inputs, output, origin, attributes), len(self.steps)
         output.is_fixed = not origin.waits and all(tensor.is_fixed for tensor in inputs)
         for tensor in dict.fromkeys(inputs):
@@ -151,6 +154,15 @@ def reduction(x: Tensor, axes: Sequence[int] | None, keepdims: bool, *, is_sum: 
     counts = [x.shape[axis] for axis in axes] if is_sum else []
     known = [count for count in counts if isinstance(count, int)]
     return {"axes": axes, "keepdims": keepdims, "times": int(np.prod(known))} if known == counts else None
+
+
+def einsum_product(equation: str) -> dict[str, Any]:
+    """The attributes of a "matmul"."""
+    if parts := re.fullmatch(r"([\w.]*)(\w),(?:\2(\w)|(\w)\2)->\1(?:\3|\4)", equation.replace(" ", "")):
+        labels = parts[1].replace(".", "") + parts[2] + (parts[3] or parts[4])
+        if len(set(labels)) == len(labels):
+            return {"transpose_w": bool(parts[4])}
+    return {"fault": f"{equation} is not a product of the last axis with a matrix"}
 
 
 def widens(before: str | None, after: str | None) -> bool:

@@ -23,6 +23,10 @@ FOLDED = "e = Add(var, eps) r = Sqrt(e) i = Reciprocal(r) s = Mul(i, gamma) a = 
 SHIFTED = FOLDED + "d = Sub(beta, b) y = Add(a, d)"
 CLAMPED = MEAN + "q = Mul(x, x) ms = ReduceMean<axes=[-1]>(q) mm = Mul(m, m) raw = Sub(ms, mm) var = Max(raw, nought) "
 SUMMED = "q = Pow(x, two) t = ReduceSum(q, last) ms = Div(t, eight) e = Add(eps, ms) r = Sqrt(e) y = Div(x, r)"
+UNSQUEEZED = (
+    "m0 = ReduceMean<axes=[-1], keepdims=0>(x) m = Unsqueeze(m0, last) c = Sub(x, m) q = Mul(c, c) "
+    "v0 = ReduceMean<axes=[-1], keepdims=0>(q) var = Unsqueeze(v0, last) "
+)
 CHANNELS = "t = Transpose<perm=[0, 2, 3, 1]>(x) n = LayerNormalization(t, gamma) y = Transpose<perm=[0, 3, 1, 2]>(n)"
 ROTATE = "p = Mul(x, cos) q = Mul(t, sin) y = Add(p, q)"
 UNBOUND = (
@@ -69,6 +73,15 @@ SKIP = "u = Relu(x) y = com.microsoft.SkipLayerNormalization<epsilon=0.1>(x, u, 
             "p = MatMul(x, wide) u, g = Split<axis=-1, num_outputs=2>(p) a = Gelu(g) h = Mul(u, a) y = MatMul(h, w)",
             "MatMul Split FusedGatedMatMul",
             opset=20,
+        ),
+        case("Einsum", SWIGLU + 'y = Einsum<equation="abc, dc -> abd">(h, w)', GATED),
+        case("idle Dropout", SWIGLU + "d, mask = Dropout(h) y = MatMul(d, w)", GATED),
+        case("axes put back", UNSQUEEZED + SHIFTED, "FusedLayerNorm"),
+        case(
+            "sum of squares",
+            SUMMED.replace("q = Pow(x, two) t = ReduceSum(q", "t = ReduceSumSquare(x"),
+            "FusedRmsNorm",
+            opset=18,
         ),
         case("QuickGELU", "k = Mul(x, quick) s = Sigmoid(k) g = Mul(x, s) y = MatMul(g, w)", "FusedGeluMatMul"),
         case("SiLU with a scale", "s = Sigmoid(x) a = Mul(x, s) y = Mul(a, gamma)", "Sigmoid Mul Mul"),
@@ -141,6 +154,16 @@ def test_fuses(model, body, changes, expected):
         case("late epsilon", VARIANCE + "r = Sqrt(var) e = Add(r, eps) y = Div(c, e)", "after the root"),
         case("mean not scaled", VARIANCE + SHIFTED.replace("Mul(m, s)", "Mul(m, i)"), "statistics"),
         case("variance with a floor", CLAMPED + SHIFTED, "at least 0.5", nought=0.5),
+        case(
+            "mean of the wrong rows",
+            UNSQUEEZED.replace("Sub(x, m)", "Sub(x, m0)") + "e = Add(var, eps) r = Sqrt(e) d = Sub(x, m) y = Div(d, r)",
+            "not those of",
+            signature="(float[8, 8] x) => (float[8, 8] y)",
+        ),
+        case("constant gamma", SUMMED.replace("y = Div(x, r)", "i = Div(two, r) y = Mul(x, i)"), "constant factor"),
+        case("training", "g = Gelu(x) d = Dropout(g, eps, yes) y = MatMul(d, w)", "not the first", opset=20, yes=True),
+        case("other Einsum", 'g = Gelu(x) y = Einsum<equation="abc,cc->abc">(g, w)', "not a product", opset=20),
+        case("inverse rotation", UNBOUND.replace("Add(p, q)", "Sub(p, q)"), "other signs", signature=HEADS),
         case("scalar scale", "y = LayerNormalization(x, scale)", "a single number", scale=[2.0]),
         case("turned back", UNBOUND.replace("(n1, a1)", "(a1, n1)"), "halves", signature=HEADS),
         case("stacked as halves", UNBOUND.replace("axis=-1>(n1", "axis=-2>(n1"), "halves", signature=HEADS),
@@ -151,6 +174,15 @@ def test_leaves_alone(model, body, changes, reason):
     report = ops.fuse(path, path.with_name("fused.onnx"))
     assert not report.fused
     assert [reason in miss.reason for miss in report.near_misses] == [True], report.near_misses
+
+
+@pytest.mark.parametrize(("node", "activation"), [("SwiGLU", b"silu"), ('GeGLU<approximate="tanh">', b"gelu_tanh")])
+def test_the_opset_that_onnx_writes_by_default_is_read(model, node, activation):
+    path = model(PROJECTIONS + f"h = {node}(g, u) y = Gemm(h, w, bias)", opset=29)
+    ops.fuse(path, path.with_name("fused.onnx"))
+    *_, node = onnx.load(path.with_name("fused.onnx")).graph.node
+    assert (node.op_type, list(node.input)) == ("FusedGatedMatMul", ["g", "u", "w", "bias"])
+    assert onnx.helper.get_node_attr_value(node, "activation") == activation
 
 
 def test_a_term_that_cancels_may_still_broadcast(model):

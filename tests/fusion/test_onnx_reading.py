@@ -182,7 +182,7 @@ def test_onnx_runtimes_own_nodes_survive_the_conversion(tmp_path):
 
 def test_an_opset_that_cannot_be_converted_is_named(tmp_path):
     path = write(tmp_path / "a.onnx", ROWS, "y = Add<broadcast=1, axis=0>(x, column)", opset=0, column=(3,))
-    with pytest.raises(ops.ArgumentError, match=r"opset 0, and ONNX cannot convert it .* from 11 to 23"):
+    with pytest.raises(ops.ArgumentError, match=r"opset 0, and ONNX cannot convert it .* from 11 to 29"):
         ops.fuse(path, tmp_path / "b.onnx")
 
 

@@ -17,7 +17,7 @@ from onnxscript import ir
 from tbe_ops.core.errors import ArgumentError
 from tbe_ops.core.files import keep_permissions, replacing, writing
 
-OPSETS = range(11, 24)  # those for which the vendor package registers a parser
+OPSETS = range(11, 30)  # those for which the vendor package registers a parser
 
 _MOST_DENSE_BYTES = 1 << 30  # of all sparse tensors; a model's file holds 2 GiB
 _CHUNK = 1 << 24

@@ -1,11 +1,12 @@
 """Finding LayerNorm and RMSNorm, with the transposes around them and a residual sum in front."""
 
 import math
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
+from typing import NamedTuple, cast
 
 from tbe_ops.patterns.algebra import ARITHMETIC, Algebra, Polynomial, symbol
-from tbe_ops.patterns.graph import Step, Tensor, like, source, upstream
+from tbe_ops.patterns.graph import Shape, Step, Tensor, like, source, upstream
 from tbe_ops.patterns.match import Match, beside, broadcasts, build, parameter, shown, widened
 
 _LAYER, _RMS, _ROW = "FusedLayerNorm", "FusedRmsNorm", "FusedRowNorm"
@@ -50,19 +51,40 @@ class _Moment(NamedTuple):
 
     power: int
     axes: tuple[int, ...] | None
-    keepdims: bool
+    keepdims: bool | None  # None if it was taken of a value in which dropped axes were broadcast
 
 
 def _mean(value: Polynomial, axes: tuple[int, ...] | None, keepdims: bool, times: int) -> Polynomial:
     """A mean is linear, so every way to write a variance comes to mean(x²) − mean(x)²."""
     result = value * 0
+    is_aligned = all(each.keepdims for monomial in value.terms for each, _ in monomial if isinstance(each, _Moment))
     for monomial, factor in value.terms.items():
         powers = dict(monomial)
         power = powers.pop("x", 0)
         if not all(isinstance(each, _Moment) and each.axes == axes for each in powers):
             raise ArithmeticError("not a statistic of x alone")
+        if not is_aligned:
+            powers = {cast(_Moment, each)._replace(keepdims=None): count for each, count in powers.items()}
         term = Polynomial({frozenset(powers.items()): factor * times})
-        result += term * symbol(_Moment(power, axes, keepdims)) if power else term
+        result += term * symbol(_Moment(power, axes, keepdims if is_aligned else None)) if power else term
+    return result
+
+
+def _with_axes_again(x: Tensor, value: Polynomial, shape: Shape | None) -> Polynomial:
+    """A reshape may give statistics back the axes that their mean dropped."""
+
+    def kept(each: Hashable) -> Polynomial:
+        if not (isinstance(each, _Moment) and each.axes and each.keepdims is not None and x.shape):
+            raise ArithmeticError("not a statistic")
+        if shape != tuple(1 if axis in each.axes else size for axis, size in enumerate(x.shape, -len(x.shape))):
+            raise ArithmeticError("not in the shape of the rows")
+        return symbol(each._replace(keepdims=True))
+
+    if value.unknowns:
+        raise ArithmeticError("not a statistic of x alone")
+    result = _X * 0
+    for monomial, factor in value.terms.items():
+        result += math.prod((kept(each) ** power for each, power in monomial), start=_X * 0 + factor)
     return result
 
 
@@ -96,7 +118,8 @@ def _spelled_out(root: Step) -> Iterator[Match]:
 
 def _averaged(radicand: Tensor) -> list[Tensor]:
     """What x may be, earliest first: it is at most a square and a difference away from a mean."""
-    found = [step.inputs[0] for each in upstream(radicand, [*ARITHMETIC, "at_least"]) if (step := each.made_by("mean"))]
+    before = upstream(radicand, [*ARITHMETIC, "at_least", "reshape"])
+    found = [step.inputs[0] for each in before if (step := each.made_by("mean"))]
     for kinds in (("power", "mul"), ("sub", "add")):
         steps = [step for each in found if (step := upstream(each, ["cast"])[-1].made_by(*kinds))]
         found += [operand for step in steps for operand in step.inputs if operand.number is None]
@@ -105,7 +128,8 @@ def _averaged(radicand: Tensor) -> list[Tensor]:
 
 def _divided_by(root: Step, x: Tensor) -> list[Match]:
     """Nothing unless the root is that of a statistic of x."""
-    algebra = Algebra({x: _X, root.output: _ROOT ** (2 * root["exponent"])}, mean=_mean, at_least=_clamped)
+    known = {x: _X, root.output: _ROOT ** (2 * root["exponent"])}
+    algebra = Algebra(known, mean=_mean, at_least=_clamped, reshape=partial(_with_axes_again, x))
     radicand = algebra.of(root.inputs[0])
     spread = radicand - radicand.constant
     for square, numerator, statistic in _statistics(radicand):
@@ -125,18 +149,22 @@ def _divided_by(root: Step, x: Tensor) -> list[Match]:
             return [norm.but(fault="the rank of x is unknown" if x.shape is None else "its mean's axes are not known")]
         if not square.keepdims:
             return [norm.but(fault="its mean drops the axes that it reduces")]
-        return list(_with_parameters(norm, algebra, numerator / _ROOT)) or [norm.but(fault=_undivided(algebra, root))]
+        normalised = numerator / _ROOT
+        found = list(_with_parameters(norm, algebra, normalised))
+        return found or [norm.but(fault=_undivided(algebra, root, normalised))]
     return []
 
 
-def _undivided(algebra: Algebra, root: Step) -> str:
+def _undivided(algebra: Algebra, root: Step, normalised: Polynomial) -> str:
     values = [value for _, value in algebra.onward(root.output)]
     if any(value.constant and (value - value.constant).equals(_ROOT) for value in values):
         return "epsilon is added after the root"
+    if any(value.equals(normalised, math.inf) or value.solve(normalised.__mul__, 1, math.inf) for value in values):
+        return "a constant factor is mixed into its division by the root"
     symbols = algebra.of(root.inputs[0]).symbols.union(*(value.symbols for value in values))
     if len({each.axes for each in symbols if isinstance(each, _Moment)}) > 1:
         return "its means are over different axes"
-    return "the statistics are not those of the tensor that they divide"
+    return "the statistics are not those of the tensor that they divide, or reach it by more than arithmetic"
 
 
 def _with_parameters(norm: Match, algebra: Algebra, normalised: Polynomial) -> Iterator[Match]:

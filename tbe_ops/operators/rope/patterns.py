@@ -5,11 +5,12 @@ numbers 1 to D, which shows where each element of a head goes, and with which si
 """
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from tbe_ops.patterns.algebra import ARITHMETIC, Algebra, symbol
+from tbe_ops.patterns.algebra import ARITHMETIC, Algebra, Polynomial, symbol
 from tbe_ops.patterns.graph import Shape, Step, Tensor, source, upstream
 from tbe_ops.patterns.match import Match, aligned, beside, shown, widened, with_shape
 
@@ -37,11 +38,19 @@ def matches(step: Step) -> Iterator[Match]:
         yield rope
 
 
+def _rotation(cos: Polynomial, sin: Polynomial) -> Polynomial:
+    return _X * cos + _TURNED * sin
+
+
 def _by_element(concat: Step, joined: Tensor) -> Iterator[Match]:
     """x · cos + join(−second, first) · sin"""
     for x in _cut_from(*concat.inputs):
-        for y, value in Algebra({x: _X, joined: _TURNED}).onward(joined):
-            if tables := value.solve(lambda cos, sin: _X * cos + _TURNED * sin, 2):
+        values = list(Algebra({x: _X, joined: _TURNED}).onward(joined))
+        is_exact = any(value.solve(_rotation, 2) for _, value in values)
+        if not is_exact and any(value.solve(_rotation, 2, math.inf) for _, value in values):
+            yield Match(_ROPE, concat, fault="its two products have other signs or factors than a rotation's")
+        for y, value in values:
+            if tables := value.solve(_rotation, 2):
                 turned = _trace(joined, x)
                 modes = [mode for mode, pairs in _pairings(x).items() if np.array_equal(turned, _turn(pairs))]
                 yield _rope(Match(_ROPE, concat, [y]), x, modes, tables, per_pair=False)

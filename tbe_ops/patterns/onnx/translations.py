@@ -7,7 +7,7 @@ from typing import Any
 
 from onnxscript import ir
 
-from tbe_ops.patterns.graph import Graph, Origin, Tensor, like, reduction
+from tbe_ops.patterns.graph import Graph, Origin, Tensor, einsum_product, like, reduction
 from tbe_ops.patterns.onnx.shape_arithmetic import slices
 from tbe_ops.patterns.onnx.values import attribute, constant, integers
 
@@ -69,12 +69,12 @@ def _clip(node: Node) -> None:
         _with_number("at_least", "bound", node, x, least)
 
 
-def _reduce(node: Node, *, is_sum: bool) -> None:
+def _reduce(node: Node, *, is_sum: bool, of_squares: bool = False) -> None:
     x, axes = node.inputs[0], integers(node.source, "axes", 1)
     if axes == [] and not node.get("noop_with_empty_axes"):
         axes = list(range(x.rank or 0))
     if attributes := reduction(x, axes, bool(node.get("keepdims", 1)), is_sum=is_sum):
-        node.finish("mean", x, **attributes)
+        node.finish("mean", node.step("power", x, exponent=2) if of_squares else x, **attributes)
 
 
 def _pool(node: Node) -> None:
@@ -162,9 +162,32 @@ def _gelu(node: Node, approximate: str) -> None:
 
 
 def _swish(node: Node, alpha: float) -> None:
-    x = node.inputs[0]
+    """With a second input it is SwiGLU."""
+    x, up = node.given(2)
     factor = Tensor(x.dtype, (), number=node.get("alpha", alpha), is_fixed=True)
-    node.finish("mul", x, node.step("sigmoid", node.step("mul", x, factor)))
+    curve = node.step("sigmoid", node.step("mul", x, factor))
+    node.finish("mul", *((node.step("mul", x, curve), up) if up else (x, curve)))
+
+
+def _geglu(node: Node) -> None:
+    gate, up = node.given(2)
+    if up:
+        node.finish("mul", node.step("gelu", gate, approximate=node.get("approximate", "none")), up)
+
+
+def _dropout(node: Node) -> None:
+    """Outside training it is a copy."""
+    x, _, training = node.given(3)
+    if not training or training.number == 0:
+        node.finish("cast", x)
+        for mask in node.outputs[1:]:
+            if not (mask.is_output or mask.value.uses()):
+                node.step("other", into=mask)
+
+
+def _einsum(node: Node) -> None:
+    if len(node.inputs) == 2 and all(node.inputs):
+        node.finish("matmul", *node.inputs, **einsum_product(node.get("equation", "")))
 
 
 def _rotate(node: Node, *inputs: Tensor | None) -> None:
@@ -185,6 +208,8 @@ TRANSLATIONS: dict[str, Callable[[Node], None]] = {
     **dict.fromkeys(("Identity", "Cast", "CastLike"), partial(_unary, "cast")),
     **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), partial(_unary, "reshape")),
     **dict.fromkeys(("MatMul", "Gemm", f"{RUNTIME_DOMAIN}.FusedMatMul"), _product),
+    "Einsum": _einsum,
+    "Dropout": _dropout,
     "Sum": partial(_binary, "add"),
     "Erfc": partial(_unary, "erfc"),  # not ONNX's, but tf2onnx leaves it in Keras's GELU
     "Pow": lambda node: _with_number("power", "exponent", node, *node.given(2)),
@@ -195,6 +220,7 @@ TRANSLATIONS: dict[str, Callable[[Node], None]] = {
     "Relu": partial(_unary, "at_least", bound=0),
     "ReduceMean": partial(_reduce, is_sum=False),
     "ReduceSum": partial(_reduce, is_sum=True),
+    "ReduceSumSquare": partial(_reduce, is_sum=True, of_squares=True),
     "GlobalAveragePool": _pool,
     "Transpose": _transpose,
     "Slice": _slice,
@@ -205,7 +231,8 @@ TRANSLATIONS: dict[str, Callable[[Node], None]] = {
     "RMSNormalization": partial(_plain_norm, centre=False),
     "SimplifiedLayerNormalization": partial(_plain_norm, centre=False),
     "Gelu": partial(_gelu, approximate="none"),
-    "Swish": partial(_swish, alpha=1.0),
+    "GeGLU": _geglu,
+    **dict.fromkeys(("Swish", "SwiGLU"), partial(_swish, alpha=1.0)),
     "RotaryEmbedding": lambda node: _rotate(node, *node.inputs),
     f"{RUNTIME_DOMAIN}.SkipLayerNormalization": partial(_skip_norm, centre=True),
     f"{RUNTIME_DOMAIN}.SkipSimplifiedLayerNormalization": partial(_skip_norm, centre=False),

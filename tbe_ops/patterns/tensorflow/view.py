@@ -1,12 +1,11 @@
 """A GraphDef in the patterns' vocabulary. An output that no translation gives a step counts as "other"."""
 
-import re
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tbe_ops.patterns.graph import FLOATS, OUR_TYPES, Graph, Origin, Tensor, like, reduction
+from tbe_ops.patterns.graph import FLOATS, OUR_TYPES, Graph, Origin, Tensor, einsum_product, like, reduction
 from tbe_ops.patterns.tensorflow.constants import constant
 from tbe_ops.patterns.tensorflow.shapes import BATCHED_PRODUCTS, Shapes, integers
 
@@ -145,12 +144,7 @@ def _has_gap(op: tf.Operation) -> bool:
 
 def _product(op: tf.Operation) -> dict[str, Any]:
     if op.type == "Einsum":
-        equation = op.get_attr("equation").decode()
-        if parts := re.fullmatch(r"([\w.]*)(\w),(?:\2(\w)|(\w)\2)->\1(?:\3|\4)", equation):
-            labels = parts[1].replace(".", "") + parts[2] + (parts[3] or parts[4])
-            if len(set(labels)) == len(labels):
-                return {"transpose_w": bool(parts[4])}
-        return {"fault": f"{equation} is not a product of the last axis with a matrix"}
+        return einsum_product(op.get_attr("equation").decode())
     first, second = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
     return (
         {"fault": f"{op.name} transposes its first operand"}
