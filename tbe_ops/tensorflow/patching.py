@@ -3,17 +3,21 @@
 import math
 import operator
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
 from tbe_ops.core.errors import ArgumentError
 from tbe_ops.core.patch_report import PatchReport
 from tbe_ops.tensorflow.layers import require_tensorflow_backend
-from tbe_ops.tensorflow.recomputing import leading_to, obstacle, recomputed, search_before
+from tbe_ops.tensorflow.recomputing import Recomputed, leading_to, obstacle, recomputed, search_before
 
 _KEPT_GRAPHS = ("train_function", "test_function", "predict_function", "generate_function")
+# The nodes that give the outermost patched call its arguments. Its caller may want a gradient by one, so they stay.
+_callers_nodes: ContextVar[set[tf.Operation] | None] = ContextVar("callers_nodes", default=None)
 
 
 class _FusedCall:
@@ -21,24 +25,41 @@ class _FusedCall:
 
     def __init__(self, layer: keras.Layer) -> None:
         self.__wrapped__ = layer.call  # Keras reads the signature
-        self.made: list[tf.Operation] | None = []  # kept only while `patch` looks
+        self.made: list[Recomputed] | None = []  # kept only while `patch` looks
+        self.is_swapped = True  # otherwise the layer only contains one that is
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        result = self.__wrapped__(*arguments, **options)
         if tf.executing_eagerly() or tf.__internal__.get_enclosing_xla_context():  # XLA has no kernels for our nodes
-            return result
-        leaves = keras.tree.flatten(result)
-        fused = [self._fused(leaf) for leaf in leaves]
-        return result if all(map(operator.is_, fused, leaves)) else keras.tree.pack_sequence_as(result, fused)
+            return self.__wrapped__(*arguments, **options)
+        outside = _outside((arguments, options))
+        token = _callers_nodes.set(outside)
+        try:
+            result = self.__wrapped__(*arguments, **options)
+        finally:
+            _callers_nodes.reset(token)
+        return self._fused(result, outside) if self.is_swapped else result
 
     @tf.autograph.experimental.do_not_convert
-    def _fused(self, leaf: Any) -> Any:
+    def _fused(self, result: Any, outside: set[tf.Operation]) -> Any:
+        leaves = keras.tree.flatten(result)
+        fused = [self._fused_leaf(leaf, outside) for leaf in leaves]
+        return result if all(map(operator.is_, fused, leaves)) else keras.tree.pack_sequence_as(result, fused)
+
+    def _fused_leaf(self, leaf: Any, outside: set[tf.Operation]) -> Any:
         is_traced = tf.is_symbolic_tensor(leaf) and leaf.graph is tf.compat.v1.get_default_graph()
-        if not (is_traced and leaf.dtype.is_floating and (found := recomputed(leaf))):
+        if not (is_traced and leaf.dtype.is_floating and (found := recomputed(leaf, outside))):
             return leaf
         if self.made is not None:
-            self.made.append(found[1])
-        return found[0]
+            self.made.append(found)
+        set_keras_mask(found.value, get_keras_mask(leaf))
+        return found.value
+
+
+@tf.autograph.experimental.do_not_convert
+def _outside(arguments: Any) -> set[tf.Operation]:
+    if (nodes := _callers_nodes.get()) is not None:
+        return nodes
+    return {each.op for each in keras.tree.flatten(arguments) if tf.is_symbolic_tensor(each)}
 
 
 def patch(model: keras.Layer) -> PatchReport:
@@ -61,15 +82,19 @@ def patch(model: keras.Layer) -> PatchReport:
             object.__setattr__(layer, "call", call)
         for outputs in _traces(model, report):
             running = set(leading_to(outputs, math.inf))
+            returned = {output.op.inputs[0].op.name for output in outputs}  # a function ends in an Identity of each
             for layer, call in calls.items():
-                for op in running.intersection(call.made or ()):
-                    report.swapped[layer.path or layer.name] = op.type
+                made = [each for each in call.made or () if each.node in running]
+                if any(each.bypassed & returned for each in made):
+                    report.skipped[layer.path or layer.name] = "the model also returns a value from inside it"
+                elif made:
+                    report.swapped[layer.path or layer.name] = made[0].node.type
                     used.add(layer)
             report.skipped.update(_left(outputs))
     finally:
         for layer, call in calls.items():
-            call.made = None
-            if layer not in used:
+            call.made, call.is_swapped = None, layer in used
+            if used.isdisjoint(layer._flatten_layers()):
                 object.__delattr__(layer, "call")
     _forget_graphs(layers)
     return report

@@ -4,7 +4,8 @@ The patterns are those of `fuse`. They search a copy of the nodes that lead to t
 changed: TensorFlow drops the stock nodes later, once nothing reads them.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -21,14 +22,21 @@ from tbe_ops.tensorflow import nodes
 
 _NEAREST = 192  # nodes. They hold any pattern, and what proves the sizes of its inputs equal.
 _OUTSIDE = "tbe_ops_output_"  # in a placeholder's name, between a node's name and the index of its output
+_OWN_GRADIENT = "_gradient_op_type"  # the attribute of a node whose gradient has been replaced
 
 
-def recomputed(tensor: tf.Tensor) -> tuple[tf.Tensor, tf.Operation] | None:
-    """The same value, and the node of ours that gives it. None unless a pattern ends in the tensor."""
+class Recomputed(NamedTuple):
+    value: tf.Tensor
+    node: tf.Operation  # ours
+    bypassed: set[str]  # the names of stock nodes by which the value has no gradient any more
+
+
+def recomputed(tensor: tf.Tensor, outside: Collection[tf.Operation]) -> Recomputed | None:
+    """The same value from a node of ours. None unless a pattern ends in the tensor, and has no node of `outside`."""
     end = tensor
     dtypes: list[tf.DType] = []
-    fusions = {fusion.outputs[0].value.name: fusion for fusion in search_before([tensor], _NEAREST)[0]}
-    while end.name not in fusions and end.op.type in ("Cast", "Identity"):
+    fusions = {fusion.outputs[0].value.name: fusion for fusion in search_before([tensor], _NEAREST, outside)[0]}
+    while end.name not in fusions and end.op.type in ("Cast", "Identity") and _OWN_GRADIENT not in end.op.node_def.attr:
         end, dtypes = end.op.inputs[0], [end.dtype, *dtypes]
     if not (fusion := fusions.get(end.name)) or obstacle(fusion):
         return None
@@ -41,13 +49,15 @@ def recomputed(tensor: tf.Tensor) -> tuple[tf.Tensor, tf.Operation] | None:
     for dtype in (end.dtype, *dtypes):
         result = tf.cast(result, dtype)
     result.set_shape(tensor.shape)
-    return result, made.op
+    return Recomputed(result, made.op, {step.origin.name for step in (*fusion.replaced, *fusion.passed)})
 
 
-def search_before(tensors: Sequence[tf.Tensor], limit: float) -> tuple[list[Fusion], list[NearMiss]]:
+def search_before(
+    tensors: Sequence[tf.Tensor], limit: float, outside: Collection[tf.Operation] = ()
+) -> tuple[list[Fusion], list[NearMiss]]:
     """Among the nearest `limit` nodes that the tensors follow from. The results name the nodes as their graph does."""
     with tf.init_scope():  # constants are folded eagerly
-        graph = TensorFlowGraph(_copied(leading_to(tensors, limit)))
+        graph = TensorFlowGraph(_copied([op for op in leading_to(tensors, limit) if op not in outside]))
         fusions, near_misses = search(graph, _OneOutput(Options("tensorflow"), {}))
     return fusions, [miss for miss in near_misses if _has_one_output(miss.operator)]
 
@@ -85,8 +95,18 @@ def _changes_gradient(step: Step) -> bool:
     op = step.origin.node
     if op.type == "StopGradient":
         return not all(_shifts_a_variance(op.inputs[0].op, reader) for reader in op.outputs[0].consumers())
-    # tf.custom_gradient lists the result and the arguments, which for tf.nn.silu are x and a number.
-    return op.type == "IdentityN" and not (len(op.inputs) == 3 and op.inputs[2].shape == [])
+    return _OWN_GRADIENT in op.node_def.attr and not _is_silu(op)
+
+
+def _is_silu(op: tf.Operation) -> bool:
+    """tf.nn.silu has a tf.custom_gradient, which lists the result, x · sigmoid(beta · x), and then x and beta."""
+    if op.type != "IdentityN" or len(op.inputs) != 3:
+        return False
+    result, x, beta = op.inputs
+    if result.op.type != "Mul" or (sigmoid := result.op.inputs[1].op).type != "Sigmoid":
+        return False
+    factors = (result.op.inputs[0], *sigmoid.inputs[0].op.inputs)
+    return [each.name for each in factors] == [x.name, beta.name, x.name]
 
 
 def _shifts_a_variance(mean: tf.Operation, difference: tf.Operation) -> bool:
@@ -119,7 +139,8 @@ def _copied(operations: Sequence[tf.Operation]) -> tf.Graph:
         return name
 
     for op in copied:
-        attributes = {name: value for name, value in op.node_def.attr.items() if not name.startswith("_")}
+        given = op.node_def.attr
+        attributes = {name: given[name] for name in given if name == _OWN_GRADIENT or not name.startswith("_")}
         attributes["_output_shapes"] = {"list": {"shape": [each.shape.as_proto() for each in op.outputs]}}
         graph_def.node.add(name=op.name, op=op.type, input=[*map(reference, op.inputs)], attr=attributes)
     with tf.Graph().as_default() as graph:

@@ -133,6 +133,53 @@ def test_a_layer_that_cannot_be_traced_is_searched_in_its_parts(fused):
     assert [*report.swapped.values()] == ["FusedGatedMatMul"] and "only its parts" in report.skipped["eager"]
 
 
+@tf.custom_gradient
+def reversed_gradient(x, factor):
+    return tf.identity(x), lambda dy: (-factor * dy, None)
+
+
+def overridden_gradient(x):
+    with tf.compat.v1.get_default_graph().gradient_override_map({"Identity": "Neg"}):
+        return tf.identity(x)
+
+
+@pytest.mark.parametrize("between", [lambda x: reversed_gradient(x, 2.0), overridden_gradient, tf.stop_gradient])
+def test_a_block_with_a_gradient_of_its_own_is_left(fused, between):
+    model = keras.Sequential([keras.Input((16,)), layers.Dense(8, "gelu"), layers.Lambda(between), layers.Dense(4)])
+    report = fused.patch(model)
+    assert not report.swapped and [*report.skipped.values()] == ["it stops or replaces a gradient"]
+
+
+@pytest.mark.parametrize("is_patched_itself", [False, True])
+def test_an_activation_that_the_caller_gets_has_its_gradient(fused, is_patched_itself):
+    x = keras.Input((6, 16))
+    y = (last := layers.Dense(4))(hidden := layers.Dense(8, "gelu")(x))
+    both = keras.Model(x, [hidden, y])
+    report = fused.patch(both if is_patched_itself else keras.Model(x, y))
+    assert bool(report.swapped) != is_patched_itself == bool(report.skipped)
+
+    @tf.function
+    def gradient(data):
+        with tf.GradientTape() as tape:
+            activation, result = both(data)
+        return tape.gradient(result, activation, unconnected_gradients="zero")
+
+    np.testing.assert_allclose(gradient(DATA)[0, 0], np.sum(last.kernel, 1), atol=1e-6)
+
+
+def test_a_mask_that_a_layer_puts_on_its_result_stays(fused):
+    class MaskingNorm(OffsetNorm):
+        def call(self, x):
+            y = super().call(x)
+            y._keras_mask = x[..., 0] > 0
+            return y
+
+    model = keras.Sequential([keras.Input((6, 16)), MaskingNorm(), layers.GlobalAveragePooling1D()])
+    before = tf.function(model)(DATA)
+    assert fused.patch(model).swapped
+    np.testing.assert_allclose(tf.function(model)(DATA), before, atol=1e-5)
+
+
 def test_a_patched_model_is_saved_as_a_stock_one(fused, tmp_path):
     model = keras.Sequential([keras.Input((6, 16)), layers.RMSNormalization(), layers.Dense(3)])
     config = model.get_config()
