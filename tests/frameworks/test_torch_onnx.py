@@ -120,4 +120,4 @@ def test_an_exported_model_goes_on_to_atc(export, kind, dynamo, cli, tmp_path):
     assert status == 0, errors
     plan = json.loads(printed)
     assert "--input_shape=tokens:-1,-1" in plan["command"]
-    assert any(str(path) in line and "--keep-fused" in line for line in plan["script"])  # restates RoPE's head size
+    assert any(line.startswith(f"tbe-ops fuse {path} ") for line in plan["script"])  # restates RoPE's head size
