@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.ao.quantization.quantization_mappings import DEFAULT_STATIC_QUANT_MODULE_MAPPINGS as _QUANTISED
 from torch.nn import functional
+from torch.nn.modules import normalization
 
 from tbe_ops.core.errors import ArgumentError
 from tbe_ops.operators.rope.tables import rope_tables
@@ -18,6 +19,7 @@ from tbe_ops.torch import functions
 from tbe_ops.torch.serving import is_under_autocast, serves
 
 DEFAULT_RMS_EPSILON = torch.finfo(torch.float32).eps  # nn.RMSNorm's, which also computes in float32
+_OF_PYTORCH = [each.forward for each in (nn.LayerNorm, nn.RMSNorm) if each.forward.__globals__ is vars(normalization)]
 
 
 def _marking(stock: Any) -> Callable[..., None]:
@@ -38,7 +40,9 @@ class LayerNorm(nn.LayerNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
-        if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips the block only under this very test)
+        if not torch.jit.is_scripting():  # TorchScript skips the block only under this very test
+            if nn.LayerNorm.forward not in _OF_PYTORCH:
+                return nn.LayerNorm.forward(self, input)
             if serves("layer_norm", input, weight, bias) and not autocast_widens(input):
                 return functions.layer_norm(input, weight, bias, axis=_axes(self, input, weight), epsilon=self.eps)
         return functional.layer_norm(input, self.normalized_shape, weight, bias, self.eps)
@@ -51,7 +55,9 @@ class RMSNorm(nn.RMSNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight
-        if not torch.jit.is_scripting():  # noqa: SIM102
+        if not torch.jit.is_scripting():
+            if nn.RMSNorm.forward not in _OF_PYTORCH:
+                return nn.RMSNorm.forward(self, x)
             if serves("rms_norm", x, weight) and not autocast_widens(x):
                 return functions.rms_norm(x, weight, axis=_axes(self, x, weight), epsilon=_epsilon(self))
         return functional.rms_norm(x, self.normalized_shape, weight, self.eps)
@@ -164,9 +170,14 @@ def autocast_widens(x: Tensor) -> bool:
     return not x.is_cpu and x.dtype is not torch.float32 and is_under_autocast(x)
 
 
+def is_unchanged(norm: Any) -> bool:
+    """False if another library has replaced the `forward` of PyTorch's class."""
+    return (nn.LayerNorm if isinstance(norm, nn.LayerNorm) else nn.RMSNorm).forward in _OF_PYTORCH
+
+
 def add_norm(norm: Any, x: Any, residual: Any) -> tuple[Tensor, Tensor] | None:
     """None if the operator does not serve these tensors."""
-    if not (isinstance(x, Tensor) and isinstance(residual, Tensor)):
+    if not (isinstance(x, Tensor) and isinstance(residual, Tensor) and is_unchanged(norm)):
         return None
     if x.dtype is not residual.dtype:  # as under autocast, where a 16-bit branch meets a float32 residual
         dtype = torch.result_type(x, residual)
@@ -182,7 +193,7 @@ def add_norm(norm: Any, x: Any, residual: Any) -> tuple[Tensor, Tensor] | None:
 
 
 def _axes(norm: nn.LayerNorm | nn.RMSNorm, x: Tensor, weight: Tensor | None) -> int | list[int]:
-    shape = norm.normalized_shape
+    shape = tuple(norm.normalized_shape)
     if weight is None and x.shape[-len(shape) :] != shape:  # otherwise the operator holds x against gamma
         raise ArgumentError(f"{type(norm).__name__}: x has shape {tuple(x.shape)}; it must end in {shape}")
     return -1 if len(shape) == 1 else list(range(-len(shape), 0))

@@ -10,6 +10,7 @@ from tbe_ops.core.patch_report import PatchReport
 from tbe_ops.operators.registry import operators
 from tbe_ops.torch import swap
 from tbe_ops.torch.recognition.findings import Site
+from tbe_ops.torch.recognition.probing import forget
 from tbe_ops.torch.recognition.steps import product_pays
 from tbe_ops.torch.serving import serves
 from tbe_ops.torch.tensors import dtype_name
@@ -23,6 +24,7 @@ def patch(model: nn.Module) -> PatchReport:
     operator does not take.
     """
     _check("patch", model)
+    forget()
     report = PatchReport()
     is_sharded = any(hasattr(module, "unshard") for module in model.modules())  # FSDP gathers weights for each call
     for name, module in model.named_modules():

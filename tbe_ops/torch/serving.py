@@ -51,6 +51,14 @@ def serves(name: str, *inputs: Any) -> bool:
     return device.type == "npu" and npu.serves(name, tuple(dtypes))
 
 
+def is_in_order(tensor: torch.Tensor) -> bool:
+    """False for a transposed view. PyTorch's arithmetic keeps such an order in its result, where `view` may need it."""
+    if tensor.is_contiguous():
+        return True
+    strides = [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+    return all(outer >= inner for outer, inner in itertools.pairwise(strides))
+
+
 def is_under_autocast(tensor: torch.Tensor) -> bool:
     """The tensor is looked at last, since `torch.fx` cannot branch on its stand-in."""
     if not torch._C._is_any_autocast_enabled():

@@ -11,6 +11,7 @@ from torch import nn
 from tbe_ops.torch import layers
 from tbe_ops.torch.recognition import blocks, code, encoder_layer, norms, rotations
 from tbe_ops.torch.recognition.findings import Findings, Site
+from tbe_ops.torch.recognition.probing import quiet_bases
 
 _LAYERS = {nn.LayerNorm: (layers.LayerNorm, "layer_norm"), nn.RMSNorm: (layers.RMSNorm, "rms_norm")}
 
@@ -22,7 +23,8 @@ def is_swapped(module: nn.Module) -> bool:
 def examine(module: nn.Module) -> Findings:
     found = Findings()
     if type(module) in _LAYERS:
-        found.sites.append(Site("", _LAYERS[type(module)][1]))
+        obstacle = None if layers.is_unchanged(module) else "the forward of its class has been replaced"
+        found.sites.append(Site("", _LAYERS[type(module)][1], obstacle))
         return found
     if isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule):
         return Findings(
@@ -51,7 +53,7 @@ def restore(module: nn.Module) -> None:
 @functools.cache
 def _without_ours(kind: type) -> type:
     if "stock_class" in vars(kind) or kind in (layers.LayerNorm, layers.RMSNorm):
-        return kind.__bases__[0]
+        return kind.__bases__[-1]
     bases = tuple(map(_without_ours, kind.__bases__))
     if bases == kind.__bases__:
         return kind
@@ -61,7 +63,7 @@ def _without_ours(kind: type) -> type:
 def _named_like(kind: Any, members: dict[str, Any]) -> type:
     """Transformers and FSDP find layers by the names of their classes."""
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
-    return type(kind)(kind.__name__, (kind,), names | members)
+    return type(kind)(kind.__name__, quiet_bases(kind), names | members)
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import random
 import sys
 from collections import Counter
 
@@ -103,6 +104,8 @@ NORMS = {
     "training": (lambda m, x: m.g * rms(x, 1e-6) * (1 if m.training else 2), "its result"),
     "detached": (lambda m, x: m.g * x / (x.detach().square().mean(-1, True) + 1e-6).sqrt(), "it uses detach"),
     "state": (lambda m, x: setattr(m, "seen", 1) or m.g * rms(x, 1e-6), "it sets self.seen"),
+    "chance": (lambda m, x: m.g * rms(x, 1e-6) if random.random() < 2 else x, "random numbers"),
+    "first rows": (lambda m, x: m.g * rms(x[:512], 1e-6), "the size"),
     "noise": (lambda m, x: m.g * rms(x, 1e-6) + 1e-9 * torch.randn(1), "it uses randn"),
 }
 
@@ -145,6 +148,15 @@ class ReadInTheNextRound(Parts):
         return y
 
 
+class ReadAfterALoop(Parts):
+    def forward(self, x):
+        gate = self.act(self.gate(x))
+        y = self.down(gate * self.up(x))
+        for _ in range(2):
+            break
+        return y + gate.mean()
+
+
 class ChangedInBetween(Parts):
     def forward(self, x):
         raw = self.gate(x)
@@ -160,7 +172,8 @@ class Broadcast(Parts):
 
 @pytest.mark.parametrize(
     ("kind", "calls"),
-    [(Clamped, {"FusedGatedActivation": 1}), (ReadTwice, {}), (ReadInTheNextRound, {}), (ChangedInBetween, {})],
+    [(Clamped, {"FusedGatedActivation": 1})]
+    + [(kind, {}) for kind in (ReadTwice, ReadInTheNextRound, ReadAfterALoop, ChangedInBetween)],
 )
 def test_a_block_keeps_its_clamps_branches_and_other_readers(kind, calls):
     stock, model, report = twins(kind())
@@ -211,6 +224,25 @@ def test_a_rotation_is_fused_for_each_order_of_axes_that_it_is_given():
     for heads, angles, calls in [(x, ANGLES[:5, None], 1), (x.transpose(1, 2), ANGLES[:5], 1), (x, ANGLES[0], 0)]:
         assert assert_same(stock, model, heads, angles.cos(), angles.sin()).total() == calls
     assert "depends on the size" in fused.patch(RotatingShortInputs()).skipped[""]
+
+
+def turn_both(q, k, cos, sin):
+    cos, sin, new = cos[: k.shape[2]], sin[: k.shape[2]], q.shape[2]
+    return turn(q, cos[-new:], sin[-new:]), turn(k, cos, sin)
+
+
+class RotatingTheLastQueries(nn.Module):
+    def forward(self, q, k, cos, sin):
+        return turn_both(q, k, cos, sin)
+
+
+def test_a_query_that_is_shorter_than_its_keys_takes_the_stock_path():
+    stock, model, _ = twins(RotatingTheLastQueries())
+    keys = X.view(2, 2, 5, 8)
+    for queries, calls in [(keys, 2), (keys[:, :, -1:], 0)]:
+        actual, counts = counted(model, queries, keys, ANGLES.cos(), ANGLES.sin())
+        assert_close(actual, stock(queries, keys, ANGLES.cos(), ANGLES.sin()))
+        assert counts.total() == calls
 
 
 def swap_halves(x):
@@ -333,6 +365,80 @@ def test_unpatch_keeps_what_patch_did_not_do():
     assert [type(layer) for layer in model[:2]] == [nn.LayerNorm, fused.LayerNorm]
     assert calls == {"FusedLayerNorm": 1}
     assert_close(actual, expected)
+
+
+EPSILON = 1e-6
+
+
+class TwoStepNorm(nn.Module):
+    def __init__(self, width=16):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+
+    def scaled(self, x):
+        return rms(x, EPSILON)
+
+    def forward(self, x):
+        return self.scaled(x) * self.weight
+
+
+@pytest.mark.parametrize("is_early", [False, True])
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(TwoStepNorm, "scaled"), *((kind, "forward") for kind in (nn.Linear, nn.SiLU, nn.LayerNorm, nn.RMSNorm))],
+)
+def test_a_method_that_another_library_replaces_is_called(owner, name, is_early, monkeypatch):
+    stock = shaken(nn.Sequential(TwoStepNorm(), Scriptable(), nn.LayerNorm(16), nn.RMSNorm(16)))
+    model, original = twins(stock)[1], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda self, x: original(self, x) + 1)
+    if is_early:
+        _, model, report = twins(stock)
+        assert counted(model, X)[1] == Counter(report.swapped.values())
+    assert_same(stock, model, X)
+
+
+def test_each_patch_sees_the_globals_of_its_time(monkeypatch):
+    fused.patch(TwoStepNorm())
+    monkeypatch.setattr(sys.modules[__name__], "EPSILON", 0.5)
+    assert assert_same(*twins(TwoStepNorm())[:2], X) == {"FusedRmsNorm": 1}
+
+
+def test_a_norm_with_one_gain_for_all_is_named_as_left():
+    assert fused.patch(TwoStepNorm(1)).skipped == {"": "its weights are single numbers"}
+
+
+class Gate(nn.Module):
+    def forward(self, gate, up):
+        return F.silu(gate) * up
+
+
+def test_a_result_keeps_the_order_of_axes_that_a_view_needs():
+    x = X.view(2, 5, 2, 8).transpose(0, 1)
+    for stock, inputs in [(Gate(), (x, x)), (TwoStepNorm(8), (x,))]:
+        model = twins(stock)[1]
+        assert_close(model(*inputs).transpose(0, 1).view(-1), stock(*inputs).transpose(0, 1).view(-1))
+
+
+def test_patch_fills_no_registry_and_runs_no_property():
+    registry = []
+
+    class Registered(Parts):
+        def __init_subclass__(cls):
+            registry.append(cls)
+
+    class Cached(Registered):
+        @property
+        def cache(self):
+            raise RuntimeError("there is none yet")
+
+        def forward(self, x, is_cached=False):
+            x = self.cache.add(x) if is_cached else x
+            return self.down(self.act(self.gate(x)) * self.up(x))
+
+    stock, model, _ = twins(Cached())
+    assert assert_same(stock, copy.deepcopy(model), X) == {"FusedGatedMatMul": 1}
+    fused.unpatch(model)
+    assert registry == [Cached] == [type(model)]
 
 
 def test_stock_weights_load_into_our_layers_and_back():

@@ -31,7 +31,7 @@ _FORMULAS: dict[str, Callable[[Tensor], Tensor]] = {
 
 class Activation(NamedTuple):
     form: str
-    kind: Any  # a module's class, or a function
+    function: Any  # or a module's `forward`
     settings: Settings | None  # of a module
 
 
@@ -47,7 +47,7 @@ def _of_module(module: nn.Module, probe: Probe) -> Activation:
     if module._modules or own_tensors(module):
         raise Unrecognised("it has weights")
     form = _form(lambda watch, x: probe.results(watch, x, {}))
-    return Activation(form, type(module), probe.settings)
+    return Activation(form, type(module).forward, probe.settings)
 
 
 def _form(results: Callable[[Watch, Tensor], Iterable[Any]]) -> str:

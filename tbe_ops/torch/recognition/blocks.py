@@ -219,9 +219,10 @@ def _fuse_gate(method: Method, call: ast.Call, part: Any) -> Site | None:
 
 
 def _fuse_product(method: Method, call: ast.Call, part: Any) -> Site:
-    step = steps.product(_recognise(part, steps.APPROXIMATIONS))
     if (way := _way_to_product(method, call)) is None:
+        _recognise(part, (*steps.GATED_FORMS, *steps.APPROXIMATIONS))  # which may have the plainer reason
         raise Unrecognised(f"the result of its {_name(part)} does not go straight into a gate or a product")
+    step = steps.product(_recognise(part, steps.APPROXIMATIONS))
     method.replace(call, call.args[0])
     path, obstacle = _end_in_product(method, way, step, part, _as_value(method, call))
     return Site(path, "gelu_matmul", obstacle)
@@ -262,7 +263,7 @@ def _fuse_halves(method: Method, left: list[str]) -> list[Site]:
             path, obstacle = _end_in_product(second, way, step, part, None)
             _fuse_sums(second)
             halves = [
-                half(stock_class(each.module), each.rewritten())
+                half(each.function, each.rewritten())
                 for half, each in ((steps.first_half, first), (steps.second_half, second))
             ]
         except Unrecognised as reason:
@@ -296,6 +297,6 @@ def _fuse_sums(method: Method) -> list[Site]:
         are_tensors = method.value(total.left) is method.value(total.right) is ABSENT
         if are_tensors and method.value(call.func) is norms[0] and (path := method.path(call.func)):
             method.replace(call, method.helper(steps.add_norm, call.func, total.left, total.right))
-            if not steps.is_hooked(norms[0]):  # or it is reported as a norm of its own
+            if not steps.is_hooked(norms[0]) and layers.is_unchanged(norms[0]):  # or it is reported as itself
                 sites.append(Site(path, "add_layer_norm" if isinstance(norms[0], nn.LayerNorm) else "add_rms_norm"))
     return sites

@@ -25,7 +25,7 @@ from tbe_ops.torch.recognition.probing import (
     own_tensors,
     remembered,
 )
-from tbe_ops.torch.serving import serves
+from tbe_ops.torch.serving import is_in_order, serves
 
 _NAMES_IN_A_NORM = {"rsqrt", "sqrt", "mean", "var", "std", "norm", "vector_norm", "layer_norm", "rms_norm"}
 _LEADING_AXES = ((6,), (2, 6), (2, 3, 6), (1, 2, 3, 6))
@@ -80,6 +80,8 @@ def _recognise(module: nn.Module, probe: Probe) -> Norm:
         raise Unrecognised("its weights are not one scale and one shift along the last axis")
     stated = shapes[vectors[0]] if vectors else getattr(module, "normalized_shape", None)
     width = stated[-1] if isinstance(stated, tuple) else None
+    if width == 1:
+        raise Unrecognised("its weights are single numbers")
     weights = {name: noise(*shapes[name], seed=seed) for seed, name in enumerate(vectors, 1)}
 
     watch = Watch(width_is_fixed=width is not None)
@@ -146,17 +148,19 @@ def _forward(stock: Callable[..., Any], norm: Norm) -> Callable[..., Any]:
         elif gamma is not None and gamma.dtype is not dtype:
             gamma = gamma.float()
         weights = (gamma, beta) if norm.centred else (gamma,)
-        if not (serves(name, wide, *weights) and x.ndim > 1 and _fits(x, norm.width, weight)):
+        if not (serves(name, wide, *weights) and x.ndim > 1 and _fits(x, norm.width, weights)):
             return stock(self, x)
-        is_view = not x.is_contiguous()
-        if is_view and norm.keeps_strides and x.stride(-1) != 1:  # the caller may rely on getting those strides back
-            return stock(self, x)
-        if is_view and norm.keeps_strides and x.ndim > 2 and x.stride(-3) < x.stride(-2):  # heads before tokens
+        if not norm.keeps_strides or is_in_order(x):
+            return operator(wide, *weights, epsilon=epsilon)
+        if x.ndim > 2 and is_in_order(x.transpose(-3, -2)):  # heads before tokens
             return operator(wide.transpose(-3, -2), *weights, epsilon=epsilon).transpose(-3, -2)
-        return operator(wide, *weights, epsilon=epsilon)
+        return stock(self, x)
 
     return forward
 
 
-def _fits(x: Tensor, width: int | None, weight: Tensor | None) -> bool:
-    return width is None or (x.shape[-1] == width and (weight is None or weight.shape == (width,)))
+def _fits(x: Tensor, width: int | None, weights: tuple[Tensor | None, ...]) -> bool:
+    for weight in weights:
+        if weight is not None and weight.shape != (width,):
+            return False
+    return width is None or x.shape[-1] == width

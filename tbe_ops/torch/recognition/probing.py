@@ -5,11 +5,13 @@ everywhere. A clamp, a comparison or a branch on a length could hide where no pr
 """
 
 import functools
+import random
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NoReturn, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -29,6 +31,7 @@ _MOVES = """getitem setitem cat concat concatenate stack chunk split unbind narr
     is_floating_point shape size"""
 _SMOOTH = frozenset(f"{_ARITHMETIC} {_MOVES}".split())
 _CONSTANTS = (int, float, str, tuple, type(None), torch.dtype, FunctionType, BuiltinFunctionType, functools.partial)
+_FORGETTERS: list[Callable[[], None]] = []
 
 
 class Unrecognised(Exception):
@@ -61,6 +64,20 @@ class _Length(int):
         return not self == other
 
 
+def _bounds(name: str, arguments: Any, options: Any) -> Iterator[tuple[int, Any]]:
+    """The axes that a call cuts, and where. `x[:, :512]` cuts nothing off a small input."""
+    if name == "split" and len(arguments) > 1:
+        yield options.get("dim", arguments[2] if len(arguments) > 2 else 0), arguments[1]
+    elif name in ("getitem", "setitem"):
+        given = arguments[1] if type(arguments[1]) is tuple else arguments[1:2]
+        index, shift = [each for each in given if each is not None], 0
+        for place, each in enumerate(index):
+            if each is ...:
+                shift = len(index)
+            elif type(each) is slice:
+                yield from ((place - shift, each.start), (place - shift, each.stop))
+
+
 class Watch(TorchFunctionMode):
     """Calls code, and refuses all that it must not do. `numbers` gathers the floats in its formula."""
 
@@ -72,6 +89,7 @@ class Watch(TorchFunctionMode):
     def call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         tensors = [each for each in arguments if isinstance(each, Tensor)]
         versions, self._had_gradients = [each._version for each in tensors], torch.is_grad_enabled()
+        states = _random_states()
         try:
             with self:
                 result = function(*arguments, **options)
@@ -81,6 +99,8 @@ class Watch(TorchFunctionMode):
             raise Misfit(f"it raises {type(error).__name__} on a small input") from error
         if versions != [each._version for each in tensors]:
             raise Unrecognised("it changes its input in place")
+        if states != _random_states():
+            raise Unrecognised("it draws random numbers")
         return result
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
@@ -92,6 +112,10 @@ class Watch(TorchFunctionMode):
             raise Unrecognised("what it does depends on the values of its input")
         if name not in _SMOOTH or options.get("rounding_mode"):
             raise Unrecognised(f"it uses {name}, which the operator does not")
+        for axis, bound in _bounds(name, arguments, options):
+            is_fixed = self._width_is_fixed and axis in (-1, arguments[0].ndim - 1)
+            if type(bound) is int and abs(bound) > arguments[0].shape[axis] and not is_fixed:
+                _refuse_length()
         self.numbers.update(each for each in (*arguments, *options.values()) if type(each) is float)
         if name not in ("shape", "size"):
             return function(*arguments, **options)
@@ -105,6 +129,11 @@ def apart(probe: Callable[[], T]) -> T:
     """Autocast, inference mode, the default device and every tracer belong to a thread, so a new one has none."""
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(probe).result()
+
+
+def _random_states() -> Any:
+    state: Any = np.random.get_state()
+    return random.getstate(), state[1].tobytes(), state[2:]
 
 
 def noise(*shape: int, seed: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -133,12 +162,23 @@ def hold(settings: Settings, module: Any) -> bool:
     return True
 
 
-def stand_in(kind: type, attribute: Callable[[Any, str], Any]) -> Any:
-    """An object with the code of `kind` and no state: `attribute` answers for all but its methods."""
+class _Unannounced:
+    def __init_subclass__(cls) -> None:
+        pass
 
-    class StandIn(kind):
+
+def quiet_bases(kind: type) -> tuple[type, ...]:
+    """For a subclass that stays out of any registry that `__init_subclass__` fills."""
+    is_told = any("__init_subclass__" in vars(base) for base in kind.__mro__[:-1])
+    return (_Unannounced, kind) if is_told and not issubclass(kind, _Unannounced) else (kind,)
+
+
+def stand_in(kind: type, attribute: Callable[[Any, str], Any]) -> Any:
+    """An object with the code of `kind` and no state: `attribute` answers for all but its properties."""
+
+    class StandIn(*quiet_bases(kind)):  # type: ignore[misc]
         def __getattribute__(self, name: str) -> Any:
-            if name == "__class__" or isinstance(getattr(kind, name, None), FunctionType | property):
+            if name == "__class__" or isinstance(getattr(kind, name, None), property):
                 return object.__getattribute__(self, name)
             return attribute(self, name)
 
@@ -168,7 +208,7 @@ class Probe:
         for training in (True, False):
             self._given = {**weights, "training": training}
             with torch.set_grad_enabled(training):
-                result = watch.call(self._stand_in.forward, x)
+                result = watch.call(type(self._module).forward, self._stand_in, x)
             yield result
 
     def _attribute(self, owner: Any, name: str) -> Any:
@@ -195,6 +235,7 @@ def own_tensors(module: nn.Module) -> dict[str, Tensor]:
 def remembered(recognise: Callable[[nn.Module, Probe], T]) -> Callable[[nn.Module], T]:
     """Probes only one of the modules that have the same code, settings and shapes of weights."""
     known: dict[Any, list[tuple[Settings, Any]]] = {}
+    _FORGETTERS.append(known.clear)
 
     def recall(module: nn.Module) -> T:
         shapes = tuple((name, tensor.shape) for name, tensor in own_tensors(module).items())
@@ -208,3 +249,15 @@ def remembered(recognise: Callable[[nn.Module, Probe], T]) -> Callable[[nn.Modul
         return outcome
 
     return recall
+
+
+def until_forgotten(function: Callable[..., T]) -> Callable[..., T]:
+    """A cache for what holds only while the globals of the probed code stay as they are."""
+    cached = functools.cache(function)
+    _FORGETTERS.append(cached.cache_clear)
+    return cached
+
+
+def forget() -> None:
+    for each in _FORGETTERS:
+        each()

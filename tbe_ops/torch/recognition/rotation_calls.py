@@ -68,7 +68,7 @@ def confirmed(stock: code.Function, probed: code.Function, names: list[str], ski
             x = inputs[0]
             head, width = operator.index(x.shape[-1]), operator.index(first.shape[-1])
             for rotation in rotations(x.ndim, head, x.dtype, first.ndim, width, first.dtype, rest, named):
-                if _fits(x, first, *rotation[:2]) and _fits(inputs[-1], first, *rotation[:2]):
+                if _fits(x, inputs[-1], first, *rotation[:2]):
                     results = _rotate(inputs, first, second, *rotation)
                     return tuple(results) if count == 2 else results[0]
         return stock(*arguments, **options)
@@ -87,8 +87,11 @@ def _are_served(inputs: list[Any], cos: Any, sin: Any, others: list[Any]) -> boo
     return is_alike and cos.ndim > 1 and cos.shape == sin.shape
 
 
-def _fits(x: Tensor, table: Tensor, layout: str, axes: str) -> bool:
+def _fits(x: Tensor, last: Tensor, table: Tensor, layout: str, axes: str) -> bool:
     shape, sizes = x.shape, table.shape
+    for axis, name in enumerate(layout):  # as in the probe: a query that is shorter than its keys may be the last rows
+        if name != "N" and shape[axis] != last.shape[axis]:
+            return False
     length = shape[layout.index("S")]
     if axes == "L":
         return sizes[0] >= length

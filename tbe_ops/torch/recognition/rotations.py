@@ -7,20 +7,20 @@ import inspect
 import operator
 import re
 from types import FunctionType
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
 
 from tbe_ops.torch.recognition import code
 from tbe_ops.torch.recognition.findings import Findings, Site
-from tbe_ops.torch.recognition.probing import Unrecognised, stand_in
+from tbe_ops.torch.recognition.probing import Unrecognised, stand_in, until_forgotten
 from tbe_ops.torch.recognition.rotation_calls import confirmed
 from tbe_ops.torch.recognition.source import Method, dotted
 
 _ROTATION_NAME = re.compile(r"(apply|^)_?\w*(rotary|(?<![a-z])m?rope)|rotate_(half|every)")
 _ROTARY_CLASS = re.compile("Rotary|Rope|RoPE")
-_TABLE_NAME = re.compile(r"init|param|update|index|freq|comput|cache|table|position")
+_TABLE_NAME = re.compile(r"init|param|update|index|freq|comput|cache|table|position(?!_emb)")
 _JOINS = {"cat", "concat", "concatenate", "stack", "empty_like", "roll", "flip"}
 
 
@@ -92,7 +92,7 @@ def _cofactor(times: ast.AST | None, factor: ast.expr) -> ast.expr | None:
     return None
 
 
-@functools.cache
+@until_forgotten
 def _expression(known: code.Function) -> code.Function | None:
     def stock(x: Any, cos: Any, sin: Any, turn: code.Function = known) -> Any:
         return x * cos + turn(x) * sin
@@ -132,7 +132,7 @@ def _is_called(function: code.Function, module: nn.Module, name: str) -> bool:
     return method is None or any(method.is_reached(node) for node in method.parents if dotted(node)[-1:] == [name])
 
 
-@functools.cache
+@until_forgotten
 def _with_globals(method: code.Function, replaced: tuple[tuple[str, code.Function], ...]) -> code.Function:
     """A copy of the method in which some globals mean something else. It yields to the method if any is rebound."""
     original = code.inner(method)
@@ -151,11 +151,13 @@ def _with_globals(method: code.Function, replaced: tuple[tuple[str, code.Functio
     return run
 
 
-def _no_state(_: Any, name: str) -> NoReturn:
-    raise Unrecognised(f"it depends on self.{name}")
+def _only_methods(owner: Any, name: str) -> Any:
+    if not isinstance(getattr(type(owner), name, None), FunctionType):
+        raise Unrecognised(f"it depends on self.{name}")
+    return object.__getattribute__(owner, name)
 
 
-@functools.cache
+@until_forgotten
 def _fused(stock: code.Function, kind: type | None) -> code.Function:
     """`kind` is the class, for a method."""
     parameters, skipped = list(inspect.signature(_plain(stock)).parameters.values()), int(kind is not None)
@@ -165,5 +167,5 @@ def _fused(stock: code.Function, kind: type | None) -> code.Function:
     mentioned = code.names_below(_plain(stock)) if kind is None else code.names_in_methods(kind)
     if len(names) not in (3, 4) or not mentioned & _JOINS:
         raise Unrecognised("it does not take just the tensors and two real tables")
-    probed = _plain(stock) if kind is None else functools.partial(stock, stand_in(kind, _no_state))
+    probed = _plain(stock) if kind is None else functools.partial(stock, stand_in(kind, _only_methods))
     return confirmed(stock, probed, names, skipped)

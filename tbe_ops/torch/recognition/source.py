@@ -24,6 +24,12 @@ def dotted(node: ast.AST) -> list[str]:
     return [node.id] if isinstance(node, ast.Name) else []
 
 
+def _attribute(owner: Any, name: str) -> Any:
+    """A module's property is not run, since it may raise or keep its result."""
+    is_computed = isinstance(getattr(type(owner), name, None), property | functools.cached_property)
+    return ABSENT if is_computed and isinstance(owner, nn.Module) else getattr(owner, name, ABSENT)
+
+
 def _mentions(node: ast.AST, name: str) -> list[ast.Name]:
     return [each for each in ast.walk(node) if isinstance(each, ast.Name) and each.id == name]
 
@@ -119,7 +125,7 @@ class Method:
             return ABSENT
         else:
             value = self._inner.__globals__.get(first, ABSENT)
-        return functools.reduce(lambda owner, name: getattr(owner, name, ABSENT), rest, value)
+        return functools.reduce(_attribute, rest, value)
 
     def _ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
         while node in self.parents:
@@ -164,14 +170,13 @@ class Method:
             return None
         owner = self.parents[statement]
         block = next(value for _, value in ast.iter_fields(owner) if isinstance(value, list) and statement in value)
-        later, reads, is_dead = block[block.index(statement) + 1 :], [], False
+        later, reads, is_dead, jumps = block[block.index(statement) + 1 :], [], False, False
         for each in later:
             reads += _reads(each, name)
-            if any(isinstance(below, ast.Break | ast.Continue) for below in ast.walk(each)):
-                break
+            jumps = jumps or any(isinstance(below, ast.Break | ast.Continue) for below in ast.walk(each))
             if is_dead := _assigned(each) == name or isinstance(each, ast.Return):
                 break
-        is_dead = is_dead and not any(isinstance(each, ast.Try) for each in self._ancestors(statement))
+        is_dead = is_dead and not jumps and not any(isinstance(each, ast.Try) for each in self._ancestors(statement))
         if len(reads) != 1 or not (is_dead or owner is self.tree or _reads(self.tree, name) == reads):
             return None
         using = next(each for each in self._ancestors(reads[0]) if not isinstance(each, _ALWAYS_EVALUATED))

@@ -6,6 +6,7 @@ nothing else, so a part that has been hooked, wrapped or quantised is still call
 
 import functools
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -17,16 +18,17 @@ from tbe_ops.torch import functions, layers
 from tbe_ops.torch.recognition.activations import Activation
 from tbe_ops.torch.recognition.findings import stock_class
 from tbe_ops.torch.recognition.probing import comparable, hold
-from tbe_ops.torch.serving import serves
+from tbe_ops.torch.serving import is_in_order, serves
 
 GATED_FORMS = ("silu", "gelu", "gelu_tanh")
 APPROXIMATIONS = {"gelu": "none", "gelu_tanh": "tanh", "quick_gelu": "sigmoid"}
 
-_OTHER_LINEARS = {  # whether the weight is [N, K]
-    "transformers.pytorch_utils.Conv1D": False,
-    "transformers.models.falcon.modeling_falcon.FalconLinear": True,
+_LINEARS = {  # whether the weight is [N, K]
+    "torch.nn.modules.linear.Linear.forward": True,
+    "transformers.pytorch_utils.Conv1D.forward": False,
+    "transformers.models.falcon.modeling_falcon.FalconLinear.forward": True,
 }
-_TRANSPOSED: dict[type, bool] = {nn.Linear: True}
+_TRANSPOSED: dict[Any, bool] = {}  # by `forward`, which another library may replace in the class itself
 # Where oneDNN multiplies a 16-bit type natively, it beats our product, which widens its factors.
 _FASTER_IN_PYTORCH = {
     torch.bfloat16: torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported(),
@@ -35,12 +37,23 @@ _FASTER_IN_PYTORCH = {
 
 
 def is_linear(module: Any) -> bool:
-    """Whether it is a plain product. The steps know its class from then on."""
-    kind = type(module)
-    name = f"{kind.__module__}.{kind.__name__}"
-    if name in _OTHER_LINEARS or getattr(kind, "forward", None) is nn.Linear.forward:
-        _TRANSPOSED[kind] = _OTHER_LINEARS.get(name, True)
-    return kind in _TRANSPOSED
+    return _multiplies(_forward(type(module)))
+
+
+def _multiplies(forward: Any) -> bool:
+    """Whether it is a plain product. The steps know it from then on."""
+    if isinstance(forward, FunctionType):
+        name = f"{forward.__globals__.get('__name__')}.{forward.__qualname__}"  # `wraps` cannot copy the globals
+        if name in _LINEARS:
+            _TRANSPOSED[forward] = _LINEARS[name]
+    return forward in _TRANSPOSED
+
+
+def _forward(kind: type) -> Any:
+    return getattr(kind, "forward", None)
+
+
+_multiplies(nn.Linear.forward)  # which merging LoRA leaves, in a model that had none
 
 
 def is_hooked(module: nn.Module) -> bool:
@@ -77,13 +90,14 @@ def drops(dropout: Any) -> bool:
 
 def _is(known: Activation, activation: Any) -> bool:
     if known.settings is None:
-        return comparable(activation) == known.kind
-    return type(activation) is known.kind and not is_hooked(activation) and hold(known.settings, activation)
+        return comparable(activation) == known.function
+    is_same = _forward(type(activation)) is known.function
+    return is_same and not is_hooked(activation) and hold(known.settings, activation)
 
 
 def _factors(name: str, inputs: tuple[Tensor, ...], linear: Any, dropouts: tuple[Any, ...]) -> Any:
     """The weight, the bias and `transpose_w`, if the operator is to do the product."""
-    x, transposed = inputs[0], _TRANSPOSED.get(type(linear))
+    x, transposed = inputs[0], _TRANSPOSED.get(_forward(type(linear)))
     if transposed is None or is_hooked(linear) or not isinstance(x, Tensor):
         return None
     for dropout in dropouts:
@@ -113,7 +127,8 @@ def gated(known: Activation, gate_is_first: bool) -> Callable[..., Any]:
 
     def step(activation: Any, operands: tuple[Any, Any], linear: Any = None, *dropouts: Any) -> Any:
         gate, up = operands if gate_is_first else operands[::-1]
-        if not (_is(known, activation) and serves("gated_activation", gate, up) and gate.shape == up.shape):
+        is_served = _is(known, activation) and serves("gated_activation", gate, up) and gate.shape == up.shape
+        if not (is_served and (linear is not None or (is_in_order(gate) and is_in_order(up)))):
             return _finish(activation(gate) * up if gate_is_first else up * activation(gate), linear, dropouts)
         if factors := _factors("gated_matmul", (gate, up), linear, dropouts):
             w, bias, transposed = factors
@@ -144,27 +159,27 @@ def add_norm(norm: Any, x: Any, residual: Any) -> Any:
     return norm(x + residual)
 
 
-def _is_still(kind: type, module: nn.Module) -> bool:
-    return stock_class(module) is kind and not is_hooked(module)
+def _is_still(forward: Callable[..., Any], module: nn.Module) -> bool:
+    return _forward(stock_class(module)) is forward and not is_hooked(module)
 
 
 @functools.cache
-def first_half(kind: type, up_to_activation: Callable[..., Any]) -> Callable[..., Any]:
+def first_half(forward: Callable[..., Any], up_to_activation: Callable[..., Any]) -> Callable[..., Any]:
     """For a module that ends with an activation. Returns that activation, or None if it has run, and the tensor."""
 
     def step(module: nn.Module, *inputs: Any) -> Any:
-        return up_to_activation(module, *inputs) if _is_still(kind, module) else (None, module(*inputs))
+        return up_to_activation(module, *inputs) if _is_still(forward, module) else (None, module(*inputs))
 
     return step
 
 
 @functools.cache
-def second_half(kind: type, from_activation: Callable[..., Any]) -> Callable[..., Any]:
+def second_half(forward: Callable[..., Any], from_activation: Callable[..., Any]) -> Callable[..., Any]:
     """For a module that begins with a product, and takes what `first_half` returned."""
 
     def step(module: nn.Module, pending: tuple[Any, Any], *inputs: Any) -> Any:
         activation, x = pending
-        if activation is not None and _is_still(kind, module):
+        if activation is not None and _is_still(forward, module):
             return from_activation(module, pending, *inputs)
         return module(x if activation is None else activation(x), *inputs)
 
