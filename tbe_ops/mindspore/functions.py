@@ -8,7 +8,7 @@ from mindspore import Tensor, ops
 
 from tbe_ops.core import signatures
 from tbe_ops.core.declarations import Declaration, declarations
-from tbe_ops.mindspore.nodes import select
+from tbe_ops.mindspore.nodes import call
 
 
 def _function(declaration: Declaration) -> Callable[..., Any]:
@@ -18,17 +18,9 @@ def _function(declaration: Declaration) -> Callable[..., Any]:
             source += f"    if {each.name} is None and isinstance({following.name}, Tensor):\n"
             source += f"        {each.name} = _ops.ones_like({following.name}.astype('float32')) * {each.neutral}\n"
     inputs, options = signatures.arguments(declaration)
-    source += f"    return _select({declaration.name!r}, {options}, *{inputs})(*_given({inputs}))\n"
-    names = {"Tensor": Tensor, "_ops": ops, "_select": select, "_given": _given}
+    source += f"    return _call({declaration.name!r}, {options}, {inputs})\n"
+    names = {"Tensor": Tensor, "_ops": ops, "_call": call}
     return signatures.define(declaration.name, source, __name__, names)
-
-
-def _given(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
-    given: tuple[Any, ...] = ()
-    for tensor in tensors:
-        if tensor is not None:
-            given += (tensor,)
-    return given
 
 
 FUNCTIONS = {name: _function(declaration) for name, declaration in declarations().items()}

@@ -7,28 +7,19 @@ import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 from mindspore.common.initializer import initializer
 
-from tbe_ops.mindspore import functions
+from tbe_ops.mindspore import functions, mixed_precision, operands
+from tbe_ops.mindspore.mixed_precision import StockDense, StockLayerNorm
 from tbe_ops.operators.rope.tables import rope_tables
 
 
-def _suited(weight: Tensor, x: Tensor) -> Tensor:
-    """The kernels take gamma, beta and bias in x's dtype or float32."""
-    return weight if weight.dtype == x.dtype else ops.cast(weight, ms.float32)
-
-
-@ops.constexpr
-def _axes_from(first: int, rank: int) -> tuple[int, ...]:
-    return tuple(range(first - rank if first >= 0 else first, 0))
-
-
-class LayerNorm(nn.LayerNorm):
+class LayerNorm(StockLayerNorm):
     """`nn.LayerNorm` as one fused operator."""
 
     def construct(self, input_x: Tensor) -> Tensor:
-        axes = _axes_from(self.begin_norm_axis, input_x.ndim)
-        if axes != _axes_from(self.begin_params_axis, input_x.ndim):
+        axes = operands.axes_from(self.begin_norm_axis, input_x.ndim)
+        if axes != operands.axes_from(self.begin_params_axis, input_x.ndim):
             return self._affine(functions.layer_norm(input_x, axis=axes, epsilon=self.epsilon))
-        gamma, beta = _suited(self.gamma, input_x), _suited(self.beta, input_x)
+        gamma, beta = operands.suited(self.gamma, input_x), operands.suited(self.beta, input_x)
         return functions.layer_norm(input_x, gamma, beta, axis=axes, epsilon=self.epsilon)
 
     def _affine(self, y: Tensor) -> Tensor:
@@ -40,11 +31,12 @@ class AddLayerNorm(LayerNorm):
     """`nn.LayerNorm` of x + residual. Returns that, and the sum."""
 
     def construct(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        axes = _axes_from(self.begin_norm_axis, x.ndim)
-        if axes != _axes_from(self.begin_params_axis, x.ndim):
+        x, residual = operands.promoted(x, residual), operands.promoted(residual, x)
+        axes = operands.axes_from(self.begin_norm_axis, x.ndim)
+        if axes != operands.axes_from(self.begin_params_axis, x.ndim):
             y, total = functions.add_layer_norm(x, residual, axis=axes, epsilon=self.epsilon)
             return self._affine(y), total
-        gamma, beta = _suited(self.gamma, x), _suited(self.beta, x)
+        gamma, beta = operands.suited(self.gamma, x), operands.suited(self.beta, x)
         return functions.add_layer_norm(x, residual, gamma, beta, axis=axes, epsilon=self.epsilon)
 
 
@@ -65,27 +57,33 @@ class RMSNorm(nn.Cell):
         self.gamma = Parameter(initializer(gamma_init, shape, dtype), name="gamma")
 
     def construct(self, x: Tensor) -> Tensor:
-        return functions.rms_norm(x, _suited(self.gamma, x), axis=self._axes, epsilon=self.epsilon)
+        return functions.rms_norm(x, operands.suited(self.gamma, x), axis=self._axes, epsilon=self.epsilon)
 
 
 class AddRMSNorm(RMSNorm):
     """`RMSNorm` of x + residual. Returns that, and the sum."""
 
     def construct(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        return functions.add_rms_norm(x, residual, _suited(self.gamma, x), axis=self._axes, epsilon=self.epsilon)
+        x, residual = operands.promoted(x, residual), operands.promoted(residual, x)
+        return functions.add_rms_norm(
+            x, residual, operands.suited(self.gamma, x), axis=self._axes, epsilon=self.epsilon
+        )
 
 
-class GeluDense(nn.Dense):
+class GeluDense(StockDense):
     """`nn.GELU` and then `nn.Dense`, whose arguments it takes. The default `approximate` is `nn.GELU`'s."""
 
     def __init__(self, *args: Any, approximate: str = "tanh", **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.approximate = approximate
+        self._dtype_of = ops.DType()  # mixed precision narrows a primitive's input, and so tells of its dtype
 
     def construct(self, x: Tensor) -> Tensor:
-        bias = _suited(self.bias, x) if self.has_bias else None
-        w = self.weight if self.weight.dtype == x.dtype else ops.cast(self.weight, x.dtype)
-        y = functions.gelu_matmul(x, w, bias, approximate=self.approximate, transpose_w=True)
+        dtype = self._dtype_of(x)
+        left, w = operands.in_dtype(x, dtype), operands.in_dtype(self.weight, dtype)
+        bias = operands.suited(self.bias, left)
+        y = functions.gelu_matmul(left, w, bias, approximate=self.approximate, transpose_w=True)
+        y = y if dtype == x.dtype else ops.cast(y, x.dtype)
         return self.activation(y) if self.activation_flag else y
 
 
@@ -109,3 +107,7 @@ class RotaryEmbedding(nn.Cell):
         return functions.rope(
             x, self._cos, self._sin, mode=self.mode, layout=self.layout, positions=positions, rotary_dim=self.rotary_dim
         )
+
+
+mixed_precision.leave_whole(LayerNorm, RMSNorm)
+mixed_precision.narrow(GeluDense)

@@ -8,11 +8,12 @@ from typing import Any
 
 import mindspore as ms
 from mindspore import ops
+from mindspore._c_expression import JitExecutor_
 
 from tbe_ops.core.binding import Layout, output_dtypes
 from tbe_ops.core.declarations import Declaration, attributes_from_options
 from tbe_ops.core.errors import ArgumentError, in_call_of
-from tbe_ops.mindspore import gradients, library
+from tbe_ops.mindspore import arrays, gradients, library
 from tbe_ops.operators.registry import framework_operators
 
 LIBRARY = library.load()
@@ -22,8 +23,12 @@ LIBRARY = library.load()
 with contextlib.redirect_stderr(io.StringIO()), contextlib.suppress(ImportError, SystemError, TypeError):
     ms.Tensor(1.0).mul(object())
 
-_UNKNOWN_RANK = (-2,)
+UNKNOWN_RANK = (-2,)
 _DTYPE_NAMES = {dtype: str(dtype).lower() for dtype in (*ms.dtype.number_type, ms.bfloat16, ms.bool_)}
+
+
+def dtype_name(dtype: ms.Type) -> str:
+    return _DTYPE_NAMES.get(dtype) or str(dtype)
 
 
 def registration(declaration: Declaration, target: str, attributes: Mapping[str, Any]) -> dict[str, Any]:
@@ -59,9 +64,12 @@ def primitive(name: str, target: str, are_given: tuple[bool, ...], values: tuple
     node = ops.Custom(
         f"{LIBRARY}:{declaration.op_type}",
         func_type="aot",
-        bprop=gradients.bprop(operator, attributes, sum(are_given)),
+        bprop=gradients.bprop(operator, attributes, are_given, target),
         reg_info=registration(declaration, target, attributes),
     )
+    if target == "Ascend":
+        node.add_prim_attr("custom_aclop", True)  # or the default backend looks for an aclnn function
+        node.add_prim_attr("acl_op_jit_compile", True)  # or CANN makes every size unknown, which the kernels refuse
     if declaration.may_have_gaps:
         node.add_prim_attr("absent", sum(1 << place for place in absent))
     return node.add_prim_attr("input_count", sum(are_given))
@@ -84,10 +92,10 @@ class _Selector(ops.PrimitiveWithInfer):
             elif not tensor.device.startswith("CPU"):
                 raise ArgumentError(
                     f"{name}: {each.name} is on {tensor.device}; PyNative mode serves only the CPU, and Ascend needs "
-                    "a graph on the GE backend"
+                    "GRAPH_MODE or mindspore.jit"
                 )
             else:
-                layouts.append(Layout(_DTYPE_NAMES.get(tensor.dtype, str(tensor.dtype)), tensor.shape))
+                layouts.append(Layout(dtype_name(tensor.dtype), tensor.shape))
         return _select(name, options, layouts)
 
     def __infer__(self, name: dict[str, Any], options: dict[str, Any], *tensors: dict[str, Any]) -> dict[str, Any]:
@@ -95,7 +103,7 @@ class _Selector(ops.PrimitiveWithInfer):
         for each, tensor in zip(framework_operators()[name["value"]].declaration.inputs, tensors, strict=True):
             if isinstance(tensor["dtype"], ms.dtype.TensorType):
                 dtype = tensor["dtype"].element_type()
-                layouts.append(Layout(_DTYPE_NAMES.get(dtype, str(dtype)), tuple(tensor["shape"])))
+                layouts.append(Layout(dtype_name(dtype), tuple(tensor["shape"])))
             elif each.optional and (tensor["dtype"] is None or isinstance(tensor["dtype"], ms.dtype.NoneType)):
                 layouts.append(None)
             else:
@@ -106,17 +114,57 @@ class _Selector(ops.PrimitiveWithInfer):
 select = _Selector()
 
 
+def call(name: str, options: tuple[Any, ...], inputs: tuple[Any, ...]) -> Any:
+    """`inputs` are all that the operator declares, with None for an absent one."""
+    given: tuple[Any, ...] = ()
+    for tensor in inputs:
+        if tensor is not None:
+            given += (tensor,)
+    return select(name, options, *inputs)(*given)
+
+
+arrays.CALLS.update(dict.fromkeys(framework_operators(), call))
+
+
+def refusal(name: str, layouts: Sequence[Layout | None], **options: Any) -> str | None:
+    """Why the operator would refuse this call, if it would."""
+    try:
+        _checked(name, options, layouts)
+    except ArgumentError as error:
+        return str(error)
+    return None
+
+
+def _checked(name: str, options: Mapping[str, Any], layouts: Sequence[Layout | None]) -> dict[str, Any]:
+    """The attributes of a call that is sound."""
+    if (target := ms.get_context("device_target")) not in ("CPU", "Ascend"):
+        raise ArgumentError(f"the device target is {target}; it must be CPU or Ascend")
+    attributes = attributes_from_options(framework_operators()[name].declaration, options)
+    _check(name, tuple(layouts), tuple(attributes.items()))
+    if target == "Ascend" and not _compiles_for_ge():
+        for each in framework_operators()[name].declaration.attributes:
+            if attributes[each.name] != each.default:
+                raise ArgumentError(
+                    f"{each.keyword} is {attributes[each.name]!r}, but on Ascend MindSpore's default backend passes no "
+                    f"attributes and would use {each.default!r}; compile with backend='GE'"
+                )
+    return attributes
+
+
+def _compiles_for_ge() -> bool:
+    configs = JitExecutor_.get_instance().get_jit_config(), ms.context.get_jit_config()  # this graph's comes first
+    backend, level = (next((each[key] for each in configs if each.get(key)), "") for key in ("backend", "jit_level"))
+    return backend == "GE" or (not backend and level == "O2")
+
+
 def _select(name: str, options: Sequence[Any], layouts: Sequence[Layout | None]) -> ops.Custom:
     declaration, target = framework_operators()[name].declaration, ms.get_context("device_target")
     try:
-        if target not in ("CPU", "Ascend"):
-            raise ArgumentError(f"the device target is {target}; it must be CPU or Ascend")
         named = {
             each.keyword: _DTYPE_NAMES.get(option, option) if isinstance(option, ms.Type) else option
             for each, option in zip(declaration.attributes, options, strict=True)
         }
-        attributes = attributes_from_options(declaration, named)
-        _check(name, tuple(layouts), tuple(attributes.items()))
+        attributes = _checked(name, named, layouts)
         return primitive(name, target, tuple(map(bool, layouts)), tuple(attributes.values()))
     except ArgumentError as error:
         raise in_call_of(name, error, "{tensor}.astype(mindspore.{dtype})") from None
@@ -126,7 +174,7 @@ def _select(name: str, options: Sequence[Any], layouts: Sequence[Layout | None])
 def _check(name: str, layouts: tuple[Layout | None, ...], attributes: tuple[tuple[str, Any], ...]) -> None:
     """What cannot be checked yet is left to shape inference and to the bridge."""
     operator = framework_operators()[name]
-    if any(layout and layout.shape == _UNKNOWN_RANK for layout in layouts):
+    if any(layout and layout.shape == UNKNOWN_RANK for layout in layouts):
         output_dtypes(operator.declaration, [layout.dtype if layout else None for layout in layouts], dict(attributes))
     else:
         operator.infer(layouts, dict(attributes))

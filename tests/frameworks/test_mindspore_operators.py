@@ -1,4 +1,5 @@
 """The functions and cells in MindSpore, on the CPU. Nothing here runs on Ascend: that is untested."""
+# ruff: noqa: F811
 
 import json
 from functools import partial
@@ -7,38 +8,30 @@ import mindspore as ms
 import numpy as np
 import pytest
 from mindspore import Tensor, nn, ops
+from mindspore_support import (  # noqa: F401
+    away_from_the_checkout,
+    both_modes,
+    graph_mode,
+    mode,
+    normal,
+    slow_in_a_graph,
+)
 from tails import assert_gradients_in_the_tails
 
 import tbe_ops
 import tbe_ops.mindspore as fused
 from tbe_ops.bench.frameworks.mindspore import contenders
+from tbe_ops.core.binding import Layout
 from tbe_ops.core.locations import OP_INFO
 from tbe_ops.mindspore import nodes
 from tbe_ops.native import cache
 from tbe_ops.operators import judging as check
-from tbe_ops.operators.registry import operators
-
-both_modes = pytest.mark.parametrize(
-    "mode", [ms.PYNATIVE_MODE, ms.GRAPH_MODE], ids=["pynative", "graph"], indirect=True
-)
-graph_mode = pytest.mark.parametrize("mode", [ms.GRAPH_MODE], ids=["graph"], indirect=True)
+from tbe_ops.operators.registry import framework_operators, operators
 
 
-@pytest.fixture(autouse=True)
-def away_from_the_checkout(tmp_path, monkeypatch):
-    """MindSpore writes rank_0/ and the like into the working directory."""
-    monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def mode(request):
-    ms.set_context(mode=request.param)
-    yield request.param
-    ms.set_context(mode=ms.PYNATIVE_MODE)
-
-
-def normal(*shape, dtype="float32", seed=0):
-    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(dtype)
+def sample(cases, *quick):
+    """All but these are slow."""
+    return [pytest.param(case, marks=() if case in quick else pytest.mark.slow) for case in cases]
 
 
 def tensor(array):
@@ -172,20 +165,28 @@ def assert_differentiates(name, arguments, tolerance=1e-5, cell=None):
         np.testing.assert_allclose(gradient.astype("float64"), expected, rtol=tolerance, atol=tolerance, err_msg=key)
 
 
-@both_modes
-@pytest.mark.parametrize(("name", "arguments"), CASES.values(), ids=CASES)
-def test_values_and_gradients_match_float64(mode, name, arguments):
+@slow_in_a_graph
+@pytest.mark.parametrize(
+    "case", sample(CASES, "beta alone", "leading axes", "add_rms_norm", "erf", "repeated positions", "table per batch")
+)
+def test_values_and_gradients_match_float64(mode, case):
+    name, arguments = CASES[case]
     assert_correct(name, arguments, Call(name, arguments)(*tensors_of(arguments)))
     assert_differentiates(name, arguments)
 
 
-@both_modes
+@slow_in_a_graph
 @pytest.mark.parametrize(
     ("name", "arguments", "tolerance"),
     [
         ("layer_norm", {"x": X.astype("float16"), "gamma": GAMMA, "beta": BETA.astype("float16")}, 2**-10),
         ("rms_norm", {"x": X.astype("bfloat16"), "gamma": GAMMA.astype("bfloat16")}, 2**-7),
-        ("gelu_matmul", {"x": X.astype("float16"), "w": normal(8, 5, dtype="float16"), "out_dtype": "float32"}, 2**-10),
+        pytest.param(
+            "gelu_matmul",
+            {"x": X.astype("float16"), "w": normal(8, 5, dtype="float16"), "out_dtype": "float32"},
+            2**-10,
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["mixed", "bfloat16", "out_dtype"],
 )
@@ -194,6 +195,41 @@ def test_narrow_dtypes(mode, name, arguments, tolerance):
     assert_differentiates(name, arguments, tolerance)
 
 
+@slow_in_a_graph
+@pytest.mark.parametrize("order", sample(["second", "forward"], "second"))
+def test_higher_derivatives_with_one_tensor_given_many_times(mode, order):
+    x, step = Tensor(normal(3, 8)), Tensor(normal(3, 8, seed=1))
+    heads = Tensor(normal(1, 3, 1, 8))
+
+    def function(x):
+        y = fused.layer_norm(x, x, x, axis=(0, 1)) * fused.gated_activation(x, x)
+        return ops.sin(y).sum() + ops.sin(fused.rope(heads, x, x)).sum()
+
+    def slope(x):
+        return (ms.grad(function)(x) * step).sum()
+
+    if order == "second":
+        actual, differenced = ms.grad(slope)(x), ms.grad(function)
+    else:
+        actual, differenced = ms.jvp(function, x, step)[1], function
+    expected = ((differenced(x + 1e-3 * step) - differenced(x - 1e-3 * step)) / 2e-3).asnumpy()
+    np.testing.assert_allclose(actual.asnumpy(), expected, atol=2e-3 * np.abs(expected).max())
+
+
+@slow_in_a_graph
+def test_one_tensor_as_both_tables_and_dgamma_at_a_large_mean(mode):
+    x, table = Tensor(normal(2, 3, 2, 8)), Tensor(normal(3, 4))
+    apart = ms.grad(lambda cos, sin: fused.rope(x, cos, sin), (0, 1))(table, table + 0)
+    shared = ms.grad(lambda table: fused.rope(x, table, table))(table)
+    np.testing.assert_allclose(shared.asnumpy(), (apart[0] + apart[1]).asnumpy(), atol=1e-6)
+
+    rows = 40000 + 2 * normal(2, 16384)
+    centred = rows - rows.mean(-1, keepdims=True, dtype="float64")
+    dgamma = ms.grad(lambda x, gamma: fused.layer_norm(x, gamma), 1)(Tensor(rows), ops.ones(16384))
+    np.testing.assert_allclose(dgamma.asnumpy(), (centred / centred.std(-1, keepdims=True)).sum(0), atol=1e-4)
+
+
+@pytest.mark.slow
 def test_gradients_of_the_activations_are_right_in_both_tails():
     def gradients(name, arguments):
         call = Call(name, arguments)
@@ -232,7 +268,7 @@ def with_open_axes(arguments):
 
 
 @graph_mode
-@pytest.mark.parametrize("name", operators())
+@pytest.mark.parametrize("name", sample(operators(), "add_layer_norm", "gelu_matmul", "rope"))
 def test_one_compilation_serves_every_length(mode, name):
     cell = Call(name, of_length(name, 1))
     cell.set_inputs(*with_open_axes(of_length(name, 1)))
@@ -247,7 +283,7 @@ def test_one_compilation_serves_every_length(mode, name):
 
 
 @graph_mode
-@pytest.mark.parametrize("name", ["add_layer_norm", "rms_norm", "gelu_matmul", "gated_matmul", "rope"])
+@pytest.mark.parametrize("name", sample(operators(), "add_layer_norm", "gated_matmul", "rope"))
 def test_gradients_with_an_unknown_length(mode, name):
     arguments = of_length(name, 1)
     cell = Gradients(Call(name, arguments))
@@ -307,9 +343,9 @@ def test_another_device_is_refused(monkeypatch):
         fused.rms_norm(Tensor(X))
 
 
-@pytest.mark.parametrize("name", operators())
+@pytest.mark.parametrize("name", framework_operators())
 def test_the_ascend_registration_is_op_info_but_its_run_is_untested(name):
-    declaration = operators()[name].declaration
+    declaration = framework_operators()[name].declaration
     ((op_type, entry),) = json.loads((OP_INFO / f"{declaration.stem}.json").read_text()).items()
     defaults = {attribute.name: attribute.default for attribute in declaration.attributes}
     info = nodes.registration(declaration, "Ascend", defaults)
@@ -325,14 +361,47 @@ def test_the_ascend_registration_is_op_info_but_its_run_is_untested(name):
         (key, entry[f"attr_{key}"]["type"]) for key in entry["attr"]["list"].split(",")
     ]
 
-    node = nodes.primitive(
-        name, "Ascend", (True,) * len(declaration.inputs), tuple(defaults.values())
-    )  # MindSpore parses it
-    assert node.attrs["reg_op_name"] == op_type
+
+@pytest.mark.parametrize("name", sample(framework_operators(), "norm_grad"))
+def test_mindspore_builds_the_node_for_ascend(name, monkeypatch, tmp_path):
+    """MindSpore selects no device that is absent, so it is only told so. It then compiles a callback for the node."""
+    get_context = ms.context.get_context
+    monkeypatch.setattr(ms.context, "get_context", lambda key: "Ascend" if key == "device_target" else get_context(key))
+    monkeypatch.setenv("ASCEND_OPP_PATH", str(tmp_path / "opp"))
+    (tmp_path / "include" / "acl").mkdir(parents=True)
+    (tmp_path / "include" / "acl" / "acl_base.h").write_text("#include <cstdint>\n")  # all that the callback uses of it
+    monkeypatch.setattr(ops.Custom, "attr_dict", {})  # the CPU's registration has the same key
+    declaration = framework_operators()[name].declaration
+    defaults = {attribute.name: attribute.default for attribute in declaration.attributes}
+    node = nodes.primitive.__wrapped__(name, "Ascend", (True,) * len(declaration.inputs), tuple(defaults.values()))
+    assert node.is_ascend_c and node.attrs["custom_callback_func"].endswith(f".so:{declaration.op_type}")
+    assert node.attrs["reg_op_name"] == declaration.op_type
+    assert node.attrs["custom_aclop"] and node.attrs["acl_op_jit_compile"]
+    assert node.attrs["pure_input_names"] == [each.name for each in declaration.inputs]
     assert {key: node.attrs[key] for key in defaults} == defaults
 
 
-@both_modes
+def test_an_attribute_that_ascends_default_backend_would_drop_is_refused(monkeypatch):
+    get_context = ms.get_context
+    monkeypatch.setattr(ms, "get_context", lambda key: "Ascend" if key == "device_target" else get_context(key))
+
+    def is_refused(backend, epsilon):
+        @ops.constexpr(reuse_result=False)
+        def refusal():
+            return nodes.refusal("rms_norm", [Layout("float32", (2, 8)), None], epsilon=epsilon) or ""
+
+        @ms.jit(backend=backend)
+        def graph(x):
+            return x, refusal()
+
+        return "passes no attributes" in graph(Tensor(X))[1]
+
+    assert is_refused("ms_backend", 0.5)
+    assert not is_refused("ms_backend", 1e-6) and not is_refused("GE", 0.5)
+    assert "the device target is Ascend" in fused.patch(nn.LayerNorm((8,))).skipped[""]
+
+
+@slow_in_a_graph
 @pytest.mark.parametrize(("shape", "first", "first_of_parameters"), [((8,), -1, -1), ((3, 8), 1, 1), ((8,), 1, 2)])
 def test_layer_norm_cells_take_the_stock_arguments_and_parameters(mode, shape, first, first_of_parameters):
     stock = nn.LayerNorm(shape, first, first_of_parameters, Tensor(normal(*shape)), Tensor(normal(*shape, seed=1)))
@@ -406,6 +475,7 @@ class Block(nn.Cell):
         return self.last(self.down(self.up(y)), x)[0]
 
 
+@pytest.mark.slow
 @both_modes
 def test_a_transformer_block_trains_as_with_stock_layers(mode):
     ms.set_seed(0)
@@ -426,7 +496,7 @@ def test_a_transformer_block_trains_as_with_stock_layers(mode):
     np.testing.assert_allclose(losses(ours), expected, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["layer_norm", "rms_norm", "gelu_matmul", "rope"])
+@pytest.mark.parametrize("name", sample(["layer_norm", "rms_norm", "gelu_matmul", "rope"], "layer_norm"))
 def test_the_benchmark_compares_calls_that_agree(name):
     arguments = of_length(name, 3)
     calls = contenders(name, arguments)

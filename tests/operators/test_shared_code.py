@@ -11,7 +11,14 @@ from tbe_ops.operators.registry import operators
 
 PACKAGE = Path(tbe_ops.__file__).parent
 EXPORTS = ["__init__.py", "_moved.py", "torch/__init__.py", "tensorflow/__init__.py", "mindspore/__init__.py"]
-LAYERS_AND_PATCHING = ["*/layers.py", "*/patching.py", "torch/hugging_face.py", "torch/swap.py", "*/recognition/*.py"]
+LAYERS_AND_PATCHING = [
+    "mindspore/mixed_precision.py",
+    "*/layers.py",
+    "*/patching.py",
+    "torch/hugging_face.py",
+    "torch/swap.py",
+    "*/recognition/*.py",
+]
 
 
 def words(text):

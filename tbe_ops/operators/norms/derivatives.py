@@ -46,8 +46,8 @@ def backward(arrays: Arrays, call: Call) -> Rule:
         if gamma is None:
             weights = arrays.ones((arrays.shape(rows)[-1],), x)
         dx, dgamma, dbeta = norm_grad(dy, rows, weights, dsum)
-        dgamma = (arrays.sum(dgamma, 0) if has_parts else dgamma[0]) if of_gamma else None
-        dbeta = (arrays.sum(dbeta, 0) if has_parts else dbeta[0]) if of_beta else None
+        dgamma = (arrays.sum(dgamma, 0) if has_parts else arrays.reshape(dgamma, (-1,))) if of_gamma else None
+        dbeta = (arrays.sum(dbeta, 0) if has_parts else arrays.reshape(dbeta, (-1,))) if of_beta else None
         if moves:
             dx = arrays.unmerge(dx, x, axes)
             dgamma = arrays.reshape(dgamma, arrays.shape(gamma)) if of_gamma else None

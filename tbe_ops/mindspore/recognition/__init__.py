@@ -1,0 +1,1 @@
+"""Finding, in cells that others wrote, what the operators compute."""
