@@ -121,8 +121,8 @@ class Watch(TorchFunctionMode):
             return function(*arguments, **options)
         *lengths, width = arguments[0].shape
         shape = (*map(_Length, lengths), width if self._width_is_fixed else _Length(width))
-        axis = [*arguments[1:], *options.values()]
-        return shape[axis[0]] if axis else shape
+        asked = [*arguments[1:], *options.values()]
+        return shape[asked[0]] if asked else shape
 
 
 def apart(probe: Callable[[], T]) -> T:
