@@ -23,6 +23,7 @@ def _keys(*names: str) -> int:
 _OF_PLAIN_THREAD = {_keys("BackendSelect", "ADInplaceOrView"), _keys("BackendSelect")}
 _OF_PLAIN_TENSOR = {_keys("CPU", "AutocastCPU", "ADInplaceOrView", "AutogradCPU"), _keys("CPU", "AutocastCPU")}
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_AUTOGRAD = _C.DispatchKey.AutogradFunctionality  # excluded in `inference_mode`, even under `enable_grad`
 
 
 def shortcut(dispatch: Callable[..., Any], kernels: Kernels, record: Callable[..., Any]) -> Callable[..., Any]:
@@ -43,7 +44,7 @@ def shortcut(dispatch: Callable[..., Any], kernels: Kernels, record: Callable[..
                 if type(tensor) not in _PLAIN_TYPES or _C._dispatch_keys(tensor).raw_repr() not in _OF_PLAIN_TENSOR:
                     return dispatch(*inputs, *values)
                 requires_grad = requires_grad or tensor.requires_grad
-        if requires_grad and torch.is_grad_enabled():
+        if requires_grad and torch.is_grad_enabled() and not _C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD):
             return record(kernels.run, values, *inputs)
         return kernels.run(inputs, values)
 

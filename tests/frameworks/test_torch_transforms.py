@@ -243,6 +243,12 @@ def test_frozen_weights_cost_no_gradient():
     assert calls["FusedNormGrad"][-3:-1] == (False, False)  # with_dgamma and with_dbeta
 
 
+def test_inference_mode_records_nothing_even_under_enable_grad():
+    gamma = torch.ones(16, requires_grad=True)
+    with torch.inference_mode(), torch.enable_grad():
+        assert not fused.rms_norm(torch.randn(X), gamma).requires_grad
+
+
 def test_whatever_watches_calls_sees_the_operator():
     x = torch.randn(X)
     expected = fused.rms_norm(x)  # from now on, the call is one that the short way knows
