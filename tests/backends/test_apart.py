@@ -26,9 +26,11 @@ def test_a_process_that_dies_is_reported_and_replaced():
     assert call_apart(abs, -2) == 2
 
 
-def test_the_answer_to_an_interrupted_call_is_not_given_to_the_next():
+def test_the_answer_to_an_interrupted_call_is_not_given_to_the_next(request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     call_apart(os.getpid)
     threading.Timer(0.1, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
-        call_apart(time.sleep, 600)
+        call_apart(time.sleep, 30)
     assert call_apart(abs, -2) == 2
