@@ -29,7 +29,7 @@ class Fusion:
 
     def shape_readers(self) -> Iterator[tuple[Step, Tensor]]:
         """Each step that reads only the shape of an intermediate value, with an input that has the same."""
-        x = _in_model(self.inputs[0])
+        x = _sources(self.inputs[0])[0]
         for step in self.replaced:
             if step.output not in self.outputs and x.shape is not None and step.output.shape == x.shape:
                 yield from ((reader, x) for reader in step.output.readers if reader.kind == "shape")
@@ -104,7 +104,7 @@ class _Search:
 
     def _obstacle(self, match: Match, replaced: Sequence[Step], passed: Sequence[Step]) -> str | None:
         """Why the steps must stay, whatever the operator takes."""
-        x = match.outputs[1] if match.outputs[1:] else source(_in_model(match.inputs[0]))  # a sum, or the first input
+        x = match.outputs[1] if match.outputs[1:] else source(_sources(match.inputs[0])[0])  # a sum, or the first input
         if x.dtype not in FLOATS:
             return f"the type of x is {x.dtype or 'unknown'}"
         # The TorchScript exporter takes a float16 LayerNorm's statistics in float64.
@@ -144,16 +144,16 @@ def _wait(match: Match, origins: Sequence[Origin]) -> str | None:
     return None
 
 
-def _in_model(tensor: Tensor) -> Tensor:
-    """What an operand is to be built from."""
-    while tensor.step and tensor.step.origin is NEW and tensor.step.inputs:
-        tensor = tensor.step.inputs[0]
-    return tensor
+def _sources(tensor: Tensor) -> list[Tensor]:
+    """What in the model an operand is to be built from."""
+    if tensor.step and tensor.step.origin is NEW and tensor.step.inputs:
+        return [each for operand in tensor.step.inputs for each in _sources(operand)]
+    return [tensor]
 
 
 def _between(match: Match) -> tuple[list[Step], list[Step]]:
     """The steps that lead from the inputs to the outputs, last first, and the aliases that they read them through."""
-    ends = {*map(_in_model, match.inputs), *match.outputs[1:]}
+    ends = {*(end for each in match.inputs for end in _sources(each)), *match.outputs[1:]}
     pending, passed = list(match.outputs), []
     for tensor in pending:
         for operand in tensor.step.inputs if tensor.step else ():

@@ -25,7 +25,7 @@ class Match:
 def build(kind: str, inputs: Sequence[Tensor], output: Tensor, **attributes: Any) -> Tensor:
     """A tensor that the model lacks, for a rewrite to write.
 
-    The kinds are "cast", "unit_axes", "full" of a `value`, and "repeat", a reshaping `step` on another input.
+    The kinds are "cast", "concat", "unit_axes", "full" of a `value`, and "repeat", a reshaping `step` on another input.
     """
     output.step = Step(kind, inputs, output, NEW, attributes)
     output.place = max((each.place for each in inputs), default=-1)

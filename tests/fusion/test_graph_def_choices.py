@@ -52,6 +52,21 @@ def test_an_output_that_is_only_rounding_is_no_verdict(tmp_path):
         ops.fuse(tmp_path / "a.pb", tmp_path / "b.pb", verify=True)
 
 
+@pytest.mark.parametrize(
+    ("table", "rest", "reason"), [(tf.constant, 0, None), (np.array, 0, "the same cos"), (tf.constant, 1, "and others")]
+)
+def test_a_rotation_by_pairs_is_fused_or_reported(tmp_path, table, rest, reason):
+    with tf.Graph().as_default() as graph:
+        cos, sin = map(table, np.random.default_rng(0).standard_normal((2, 5, 4), "float32"))
+        x = tf.compat.v1.placeholder("float32", [None, 3, 5, 8], "x")
+        first, second = x[..., ::2], x[..., 1::2]
+        tf.concat([first * cos - second * sin, second * cos + first * sin, *[x] * rest], -1)
+    (tmp_path / "a.pb").write_bytes(graph.as_graph_def().SerializeToString())
+    report = ops.fuse(tmp_path / "a.pb", tmp_path / "b.pb", verify=True)
+    assert report.verification.passed and report.fused == ({} if reason else {"FusedRope": 1})
+    assert [reason in miss.reason for miss in report.near_misses] == [True] * bool(reason)
+
+
 def test_an_input_may_be_placed_with_another_node(tmp_path):
     ops.fuse(save_block(tmp_path / "a.pb"), tmp_path / "part.pb", only="rms_norm")
     graph_def = tf.compat.v1.GraphDef.FromString((tmp_path / "part.pb").read_bytes())

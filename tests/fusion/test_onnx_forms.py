@@ -113,6 +113,14 @@ SKIP = "u = Relu(x) y = com.microsoft.SkipLayerNormalization<epsilon=0.1>(x, u, 
             PROJECTIONS + "a = com.microsoft.QuickGelu<alpha=1.0>(g) h = Mul(a, u) y = MatMul(h, w)",
             GATED,
         ),
+        case(
+            "neighbours to halves",
+            "r = Reshape(x, pairs) a = Gather<axis=-1>(r, index0) b = Gather<axis=-1>(r, index1) "
+            "p = Mul(a, cos) q = Mul(b, sin) u = Sub(p, q) k = Mul(a, sin) m = Mul(cos, b) t = Add(k, m) "
+            "y = Concat<axis=-1>(u, t)",
+            "Reshape Gather Gather Concat Reshape FusedRope",
+            signature=NARROW,
+        ),
         case("unbound pairs", UNBOUND, "Unsqueeze Unsqueeze FusedRope", signature=HEADS),
         case(
             "neighbours, by pair",
@@ -121,6 +129,14 @@ SKIP = "u = Relu(x) y = com.microsoft.SkipLayerNormalization<epsilon=0.1>(x, u, 
             "u1 = Unsqueeze(u, last) t1 = Unsqueeze(t, last) j = Concat<axis=-1>(u1, t1) y = Reshape(j, heads)",
             "FusedRope",
             signature=NARROW,
+        ),
+        case(
+            "partial, in one Concat",
+            "h = Slice(x, zero, middle, last) rest = Slice(x, middle, end, last) a, b = Split<axis=-1>(h) "
+            "p = Mul(a, cos) q = Mul(b, sin) u = Sub(p, q) k = Mul(a, sin) m = Mul(cos, b) t = Add(k, m) "
+            "y = Concat<axis=-1>(u, t, rest)",
+            "FusedRope",
+            signature=HEADS.replace("[S, 8]", "[1, S, 2]"),
         ),
         case("partial", PARTIAL, "FusedRope", signature=NARROW),
     ],

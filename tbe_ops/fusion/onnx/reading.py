@@ -1,5 +1,6 @@
 """From an ONNX file to a model that can be searched."""
 
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from tbe_ops.core.errors import ArgumentError
 from tbe_ops.fusion.onnx import shapes, storage
 from tbe_ops.fusion.onnx.old_opsets import upgraded
 from tbe_ops.fusion.onnx.storage import OPSETS
+from tbe_ops.patterns.onnx.values import producer
 
 _CONVERSION_ERRORS = (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError)
 _OVERRIDING_IR = 4  # before it, every initializer had to be listed as an input, and none could be fed
@@ -18,6 +20,7 @@ _OVERRIDING_IR = 4  # before it, every initializer had to be listed as an input,
 def read(path: Path) -> ir.Model:
     """With the shapes and constants that can be worked out."""
     model = load(path)
+    _nest_concats(model)
     shapes.infer(model)
     return model
 
@@ -43,6 +46,27 @@ def load(path: Path) -> ir.Model:
     ir.external_data.set_base_dir(model.graph, path.absolute().parent)
     _check_wiring(model, path)
     return model
+
+
+def _nest_concats(model: ir.Model) -> None:
+    """The TorchScript exporter merges nested Concats. a · b − c · d beside e · f + g · h gets its own again."""
+
+    def is_of_products(value: ir.Value | None, op_type: str) -> bool:
+        node = producer(value, op_type)
+        return node is not None and all(producer(term, "Mul") for term in node.inputs)
+
+    names = set(ir.convenience.create_value_mapping(model.graph))
+    for node in [each for each in model.graph.all_nodes() if (each.domain, each.op_type) == ("", "Concat")]:
+        parts, name = list(node.inputs), f"{node.outputs[0].name}/pair"
+        for place, pair in enumerate(itertools.pairwise(parts) if len(parts) > 2 and name not in names else ()):
+            if is_of_products(pair[0], "Sub") and is_of_products(pair[1], "Add"):
+                joined = ir.Value(name=name)
+                node.prepend(ir.node("Concat", pair, dict(node.attributes), outputs=[joined], name=name))
+                parts[place : place + 2] = [joined]
+                node.resize_inputs(len(parts))
+                for index, part in enumerate(parts):
+                    node.replace_input_with(index, part)
+                break
 
 
 def _normalise(proto: Any) -> None:

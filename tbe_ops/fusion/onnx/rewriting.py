@@ -90,6 +90,8 @@ class _Writer:
             value = self._node(tensor, "Add", inputs)
         elif step.kind == "cast":
             value = self._node(tensor, "Cast", inputs, to=int(_data_type(tensor)))
+        elif step.kind == "concat":
+            value = self._node(tensor, "Concat", inputs, axis=step["axis"])
         elif step.kind == "full":
             array = np.full(tensor.type.shape or (), step["value"], tensor.dtype)
             value = self._node(tensor, "Constant", [], value=ir.tensor(array))

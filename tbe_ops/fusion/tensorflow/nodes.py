@@ -55,6 +55,9 @@ class _Writer:
             return tensor.value.name.removesuffix(":0")
         if step.kind == "full":
             return self._constant(np.full(tensor.type.shape or (), step["value"]), tensor.dtype)
+        if step.kind == "concat":
+            parts = [*map(self._reference, step.inputs), self._constant(step["axis"], "int32")]
+            return self._node("ConcatV2", parts, T=_type(tensor), N=AttrValue(i=len(step.inputs)))
         before = step.inputs[0]
         if step.kind == "cast":
             return self._node("Cast", [self._reference(before)], SrcT=_type(before), DstT=_type(tensor))

@@ -7,12 +7,13 @@ numbers 1 to D, which shows where each element of a head goes, and with which si
 import itertools
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from tbe_ops.patterns.algebra import ARITHMETIC, Algebra, Polynomial, symbol
 from tbe_ops.patterns.graph import Shape, Step, Tensor, source, upstream
-from tbe_ops.patterns.match import Match, aligned, beside, shown, widened, with_shape
+from tbe_ops.patterns.match import Match, aligned, beside, build, shown, widened, with_shape
 
 _ROPE = "FusedRope"
 _MOVES = ("cast", "neg", "reshape", "pick")
@@ -32,7 +33,9 @@ def matches(step: Step) -> Iterator[Match]:
         joins = [*(each.output for each in step.output.read_by("reshape")), step.output]
         found = [match for joined in joins for form in (_by_element, _by_pair) for match in form(step, joined)]
     else:
-        return
+        pairs = (replace(step, inputs=pair) for pair in itertools.pairwise(step.inputs))
+        fault = "one node joins its two parts and others"
+        found = [Match(_ROPE, step, fault=fault) for pair in pairs if any(_by_pair(pair, step.output))]
     for rope in [each for each in found if not each.fault] or found[:1]:
         yield from () if rope.fault or rope.attributes.get("rotary_dim") else _with_rest(rope)
         yield rope
@@ -65,7 +68,11 @@ def _by_pair(concat: Step, joined: Tensor) -> Iterator[Match]:
     for first, second in itertools.permutations(factors, 2):
         algebra = Algebra({first: _FIRST, second: _SECOND})
         tables = algebra.of(left).solve(lambda cos, sin: _FIRST * cos - _SECOND * sin, 2)
-        if not tables or not algebra.of(right).equals(_SECOND * symbol(tables[0]) + _FIRST * symbol(tables[1])):
+        if not tables or not (others := algebra.of(right).solve(lambda cos, sin: _SECOND * cos + _FIRST * sin, 2)):
+            continue
+        if others != tables:
+            if _cut_from(first, second):
+                yield Match(_ROPE, concat, fault="its two parts do not read the same cos and the same sin")
             continue
         for x in _cut_from(first, second):
             modes = [
@@ -74,9 +81,20 @@ def _by_pair(concat: Step, joined: Tensor) -> Iterator[Match]:
                 if all(np.array_equal(_trace(part, x), each) for part, each in zip((first, second), pairs, strict=True))
                 and np.array_equal(_trace(joined, x, {left: pairs[0], right: pairs[1]}), np.sort(pairs, axis=None))
             ]
+            is_plain = joined is concat.output and (left, right) == tuple(concat.inputs)
+            if not modes and is_plain and (halves := _as_halves(concat, first, second)):
+                x, modes = halves, ["half"]
             for y, value in Algebra({joined: _X}).onward(joined):
                 if value.equals(_X):
                     yield _rope(Match(_ROPE, concat, [y]), x, modes, tables, per_pair=True)
+
+
+def _as_halves(concat: Step, first: Tensor, second: Tensor) -> Tensor | None:
+    """DeepSeek takes neighbours for pairs and gives them back as halves. So they are joined before they are turned."""
+    are_alike = first.rank == _HEAD_AXIS + 1 and (first.dtype, first.shape) == (second.dtype, second.shape)
+    if not are_alike or concat["axis"] != _HEAD_AXIS or any(part.shape != first.shape for part in concat.inputs):
+        return None
+    return build("concat", [first, second], Tensor(first.dtype, concat.output.shape), axis=_HEAD_AXIS)
 
 
 def _cut_from(first: Tensor, second: Tensor) -> list[Tensor]:
