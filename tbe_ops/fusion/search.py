@@ -38,6 +38,7 @@ class Fusion:
 def search(graph: Graph, selection: Selection) -> tuple[list[Fusion], list[NearMiss]]:
     """The fusions share no step."""
     found, families = _Search(graph, selection), parts("patterns")
+    selection.note_nodes({step.origin.name for step in graph.steps})
     for step in graph.steps:
         for family in families:
             if step.kind in family.STARTS and step not in found.taken:

@@ -52,6 +52,10 @@ class Selection:
         self._shapes = options.expected_shapes(inputs)
         self._timings = Timings()
         self._uses: list[Use] = []
+        self._absent: list[str] = []
+
+    def note_nodes(self, names: Collection[str]) -> None:
+        self._absent = [name for name in self.options.keep_dtype if name not in names]
 
     def judge(self, candidate: Candidate) -> Verdict:
         options, declaration = self.options, operator_of(candidate.op_type).declaration
@@ -81,7 +85,8 @@ class Selection:
             self._uses.append(self._use(candidate, verdict))
 
     def explain(self, report: Report) -> None:
-        """Add what the cycle model says of the nodes that were taken."""
+        """Add what the cycle model says of the nodes that were taken, and which names were given in vain."""
+        report.warnings += [f"{name!r} is to keep its dtype, but no node has that name" for name in self._absent]
         report.modelled = self._timings.estimates(self._uses)
 
     def _use(self, candidate: Candidate, verdict: Verdict) -> Use:

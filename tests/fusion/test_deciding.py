@@ -158,6 +158,12 @@ def test_an_option_of_the_wrong_type_is_named(tmp_path, options):
         fuse(product(tmp_path, WINS), **options)
 
 
+def test_a_misspelt_node_that_is_to_keep_its_dtype_is_named(cli, tmp_path):
+    path, options = product(tmp_path, WINS, dtype="float32"), ["--keep-dtype", "y", "--keep-dtype", "why"]
+    _, _, err = cli("fuse", path, "-o", tmp_path / "b.onnx", "--dtype", "float16", *options)
+    assert "'why' is to keep its dtype, but no node" in err and "'y'" not in err
+
+
 def test_a_dtype_that_no_option_mends_needs_another_export(tmp_path):
     path = product(tmp_path, WINS, dtype="bfloat16", body=BLOCK, gamma=(256,))
     reasons = {miss.operator: miss.reason for miss in fuse(path, soc="310P3", dtype="float16").near_misses}
