@@ -31,7 +31,8 @@ def _last_base(stock: type[nn.Cell]) -> Any:
     return base
 
 
-StockDense, StockLayerNorm = _last_base(nn.Dense), _last_base(nn.LayerNorm)
+StockDense: Any = _last_base(nn.Dense)
+StockLayerNorm: Any = _last_base(nn.LayerNorm)
 
 
 def leave_whole(*kinds: type[nn.Cell]) -> None:

@@ -93,7 +93,7 @@ def _install(cell: nn.Cell, found: Findings) -> None:
     stock = type(cell).construct
     name = f"tbe_construct_{abs(hash(found.source))}"  # the graph compiler looks the source up by this name
     source = found.source.replace("def construct(", f"def {name}(", 1)
-    construct = signatures.define(name, source, stock.__module__, found.names)
+    construct = signatures.define(name, source, found.module, found.names)
     vars(cell).update(
         construct=MethodType(construct, cell), _tbe_stock=MethodType(stock, cell), _tbe_guard=Guard(cell, found.sites)
     )

@@ -7,6 +7,7 @@ import ast
 import copy
 import functools
 import inspect
+import sys
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -46,7 +47,8 @@ class Product:
         return form | {"transpose_w": True}
 
     def obstacle(self, cell: nn.Cell, layouts: Sequence[Layout] | None) -> str | None:
-        dense, narrowed = getattr(cell, self.path, None), guards.float_type(cell)
+        dense: Any = getattr(cell, self.path, None)
+        narrowed = guards.float_type(cell)
         if type(dense) not in _DENSE or not guards.is_plain(dense) or guards.float_type(dense) != narrowed:
             return f"{self.path} is hooked, wrapped or cast on its own"
         if getattr(dense, "activation_flag", False):
@@ -150,7 +152,8 @@ def _in_source(cell: nn.Cell, found: Findings) -> None:
     construct = type(cell).construct
     names = [*construct.__code__.co_names, *(getattr(_kind(held), "__name__", "") for held in cell.cells())]
     try:
-        if construct.__code__.co_freevars or hasattr(construct, "__wrapped__"):
+        is_in_module = getattr(sys.modules.get(construct.__module__), "__dict__", None) is construct.__globals__
+        if construct.__code__.co_freevars or hasattr(construct, "__wrapped__") or not is_in_module:
             raise OSError
         function: Any = ast.parse(textwrap.dedent(inspect.getsource(construct))).body[0]
     except (OSError, SyntaxError):
@@ -186,6 +189,7 @@ class _Rewriter:
             isinstance(n, ast.Constant | None) for n in arguments.defaults + arguments.kw_defaults
         ):
             lines = textwrap.indent("\n".join(ast.unparse(ast.fix_missing_locations(each)) for each in body), "    ")
+            self.found.module = self.construct.__module__
             self.found.source = f"def construct({ast.unparse(arguments)}):\n{lines}\n"
         else:
             self.found.sites.clear()

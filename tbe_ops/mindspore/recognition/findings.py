@@ -16,4 +16,5 @@ class Findings:
 
     sites: list[Site] = field(default_factory=list)
     source: str = ""
-    names: dict[str, Any] = field(default_factory=dict)  # what it sees, besides the module of the stock `construct`
+    names: dict[str, Any] = field(default_factory=dict)  # what it sees, besides the globals of `module`
+    module: str = __name__

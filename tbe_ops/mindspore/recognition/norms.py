@@ -147,7 +147,7 @@ def _agrees(result: Any, expected: np.ndarray, dtype: str = "float32") -> bool:
 
 def _trial(cell: nn.Cell, weights: Mapping[str, np.ndarray], dtype: str = "float32") -> nn.Cell:
     """A copy with telling weights, since ones and zeros hide what they are for. It has no hooks."""
-    twin = type(cell).__new__(type(cell))
+    twin = nn.Cell.__new__(type(cell))
     nn.Cell.__init__(twin)
     vars(twin).update(guards.own_attributes(cell))
     for name, values in weights.items():
