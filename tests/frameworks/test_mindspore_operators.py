@@ -219,13 +219,16 @@ def test_higher_derivatives_with_one_tensor_given_many_times(mode, order):
 @slow_in_a_graph
 def test_one_tensor_as_both_tables_and_dgamma_at_a_large_mean(mode):
     x, table = Tensor(normal(2, 3, 2, 8)), Tensor(normal(3, 4))
-    apart = ms.grad(lambda cos, sin: fused.rope(x, cos, sin), (0, 1))(table, table + 0)
-    shared = ms.grad(lambda table: fused.rope(x, table, table))(table)
+
+    def rotate(x, table):
+        return fused.rope(x, table, table)
+
+    apart, shared = ms.grad(fused.rope, (1, 2))(x, table, table + 0), ms.grad(rotate, 1)(x, table)
     np.testing.assert_allclose(shared.asnumpy(), (apart[0] + apart[1]).asnumpy(), atol=1e-6)
 
     rows = 40000 + 2 * normal(2, 16384)
     centred = rows - rows.mean(-1, keepdims=True, dtype="float64")
-    dgamma = ms.grad(lambda x, gamma: fused.layer_norm(x, gamma), 1)(Tensor(rows), ops.ones(16384))
+    dgamma = ms.grad(fused.layer_norm, 1)(Tensor(rows), ops.ones(16384))
     np.testing.assert_allclose(dgamma.asnumpy(), (centred / centred.std(-1, keepdims=True)).sum(0), atol=1e-4)
 
 
@@ -287,7 +290,7 @@ def test_one_compilation_serves_every_length(mode, name):
 def test_gradients_with_an_unknown_length(mode, name):
     arguments = of_length(name, 1)
     cell = Gradients(Call(name, arguments))
-    dout = unknown(None, None, *((5,) if "w" in arguments else arguments["x"].shape[2:]))
+    dout = unknown(None, None, *((5,) if "w" in arguments else next(iter(arguments.values())).shape[2:]))
     cell.set_inputs(*with_open_axes(arguments), *[dout] * len(operators()[name].declaration.outputs))
     for length in (1, 5, 0):
         assert_differentiates(name, of_length(name, length), cell=cell)
