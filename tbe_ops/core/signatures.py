@@ -5,6 +5,7 @@ import linecache
 import sys
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from tbe_ops.core.declarations import Attribute, Declaration, default_option
@@ -32,12 +33,19 @@ def arguments(declaration: Declaration) -> tuple[str, str]:
     return f"({''.join(f'{name}, ' for name in inputs)})", f"({''.join(f'{name}, ' for name in options)})"
 
 
-def define(name: str, source: str, module: str, names: Mapping[str, Any]) -> Callable[..., Any]:
-    """The function `name` that `source` defines, as if written in `module`. `names` are what else it can see."""
+def define(
+    name: str, source: str, module: str, names: Mapping[str, Any], file: Path | None = None
+) -> Callable[..., Any]:
+    """The function `name` that `source` defines, as if written in `module`. `names` are what else it can see.
+
+    The source is kept in `file`, if one is given, for a reader that is not written in Python.
+    """
     names = {"Any": Any, "Sequence": Sequence, **names}
     # A closure, because graph compilers look a function's globals up in its module. They read its source too.
     source = f"def enclose({', '.join(names)}):\n{textwrap.indent(source, '    ')}    return {name}\n"
-    path = f"<{module}.{name}>"
+    path = str(file or f"<{module}.{name}>")
+    if file:
+        file.write_text(source, encoding="utf-8")
     linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
     scope: dict[str, Any] = {}
     exec(compile(source, path, "exec"), vars(sys.modules[module]), scope)

@@ -8,6 +8,7 @@ from mindspore import Tensor, ops
 
 from tbe_ops.core import signatures
 from tbe_ops.core.declarations import Declaration, declarations
+from tbe_ops.mindspore import sources
 from tbe_ops.mindspore.nodes import call
 
 
@@ -20,7 +21,7 @@ def _function(declaration: Declaration) -> Callable[..., Any]:
     inputs, options = signatures.arguments(declaration)
     source += f"    return _call({declaration.name!r}, {options}, {inputs})\n"
     names = {"Tensor": Tensor, "_ops": ops, "_call": call}
-    return signatures.define(declaration.name, source, __name__, names)
+    return sources.define(declaration.name, source, __name__, names)
 
 
 FUNCTIONS = {name: _function(declaration) for name, declaration in declarations().items()}

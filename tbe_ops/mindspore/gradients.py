@@ -8,8 +8,7 @@ from typing import Any
 
 from mindspore import Tensor, ops
 
-from tbe_ops.core import signatures
-from tbe_ops.mindspore import arrays
+from tbe_ops.mindspore import arrays, sources
 from tbe_ops.operators.differentiation import PARTS_ON_NPU, Call, Rule, Tensors
 from tbe_ops.operators.registry import Operator
 
@@ -39,7 +38,7 @@ def bprop(operator: Operator, attributes: Mapping[str, Any], are_given: Sequence
         rule = _through(derivatives.composed(arrays, call), len(places))
     else:
         rule = derivatives.backward(arrays, call)
-    return signatures.define(name, source, __name__, {"rule": rule, "like": _like})
+    return sources.define(name, source, __name__, {"rule": rule, "like": _like})
 
 
 def _like(gradient: Tensor | None, tensor: Tensor) -> Tensor:

@@ -3,7 +3,6 @@
 A cell gets a `construct` of its own and keeps its class, by whose source and name mixed precision goes.
 """
 
-import inspect
 import re
 import time
 from types import MethodType
@@ -11,10 +10,9 @@ from types import MethodType
 import mindspore as ms
 from mindspore import nn
 
-from tbe_ops.core import signatures
 from tbe_ops.core.errors import ArgumentError
 from tbe_ops.core.patch_report import PatchReport
-from tbe_ops.mindspore import layers
+from tbe_ops.mindspore import layers, sources
 from tbe_ops.mindspore.guards import Guard
 from tbe_ops.mindspore.recognition import blocks, norms
 from tbe_ops.mindspore.recognition.findings import Findings, Unrecognised
@@ -59,7 +57,7 @@ def _check(caller: str, model: object) -> None:
 
 
 def _is_patched(cell: nn.Cell) -> bool:
-    return inspect.unwrap(cell.construct).__name__.startswith("tbe_construct")
+    return hasattr(cell.construct, "is_patched")
 
 
 def _patch_one(name: str, cell: nn.Cell, report: PatchReport, is_automatic: bool) -> list[str]:
@@ -91,9 +89,8 @@ def _patch_one(name: str, cell: nn.Cell, report: PatchReport, is_automatic: bool
 
 def _install(cell: nn.Cell, found: Findings) -> None:
     stock = type(cell).construct
-    name = f"tbe_construct_{abs(hash(found.source))}"  # the graph compiler looks the source up by this name
-    source = found.source.replace("def construct(", f"def {name}(", 1)
-    construct = signatures.define(name, source, found.module, found.names)
+    construct = sources.define("construct", found.source, found.module, found.names)
+    vars(construct)["is_patched"] = True  # `functools.wraps` hands it on
     vars(cell).update(
         construct=MethodType(construct, cell), _tbe_stock=MethodType(stock, cell), _tbe_guard=Guard(cell, found.sites)
     )

@@ -114,6 +114,7 @@ def test_gradients_checkpoints_and_an_unknown_length(mode, used):
     for source, target in (stock, net), (net, stock):
         ms.save_checkpoint(source, "model.ckpt")
         assert ms.load_param_into_net(target, ms.load_checkpoint("model.ckpt")) == ([], [])
+    assert_same(net(X), stock(X))  # a cell that has been compiled alone is parsed in another way
     ours, theirs = (ms.grad(each, None, each.trainable_params())(X) for each in (net, stock))
     assert "norm_grad" in used
     for actual, expected in zip(ours, theirs, strict=True):
