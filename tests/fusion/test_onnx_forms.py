@@ -168,6 +168,8 @@ def test_fuses(model, body, changes, expected):
         case("GELU alone", "y = Gelu(x)", "not the first operand", opset=20),
         case("unbiased", SUMMED, "1.143 times", eight=7.0),
         case("late epsilon", VARIANCE + "r = Sqrt(var) e = Add(r, eps) y = Div(c, e)", "after the root"),
+        case("standardised", "y = MeanVarianceNormalization<axes=[2]>(x)", "after the root"),
+        case("unit length", "n = ReduceL2<axes=[-1]>(x) y = Div(x, n)", "8 times"),
         case("mean not scaled", VARIANCE + SHIFTED.replace("Mul(m, s)", "Mul(m, i)"), "statistics"),
         case("variance with a floor", CLAMPED + SHIFTED, "at least 0.5", nought=0.5),
         case(

@@ -69,12 +69,25 @@ def _clip(node: Node) -> None:
         _with_number("at_least", "bound", node, x, least)
 
 
-def _reduce(node: Node, *, is_sum: bool, of_squares: bool = False) -> None:
+def _reduce(node: Node, *, is_sum: bool, of_squares: bool = False, with_root: bool = False) -> None:
     x, axes = node.inputs[0], integers(node.source, "axes", 1)
     if axes == [] and not node.get("noop_with_empty_axes"):
         axes = list(range(x.rank or 0))
     if attributes := reduction(x, axes, bool(node.get("keepdims", 1)), is_sum=is_sum):
-        node.finish("mean", node.step("power", x, exponent=2) if of_squares else x, **attributes)
+        terms, result = node.step("power", x, exponent=2) if of_squares else x, node.outputs[0]
+        total = node.step("mean", terms, into=like(result) if with_root else result, **attributes)
+        if with_root:
+            node.finish("power", total, exponent=0.5)
+
+
+def _standardise(node: Node) -> None:
+    """MeanVarianceNormalization, which ONNX defines as (x − mean) / (deviation + 1e-9)."""
+    x = node.inputs[0]
+    if attributes := reduction(x, node.get("axes", (0, 2, 3)), True, is_sum=False):
+        centred = node.step("sub", x, node.step("mean", x, **attributes))
+        variance = node.step("mean", node.step("power", centred, exponent=2), **attributes)
+        epsilon = Tensor(x.dtype, (), number=1e-9, is_fixed=True)
+        node.finish("div", centred, node.step("add", node.step("power", variance, exponent=0.5), epsilon))
 
 
 def _pool(node: Node) -> None:
@@ -221,6 +234,8 @@ TRANSLATIONS: dict[str, Callable[[Node], None]] = {
     "ReduceMean": partial(_reduce, is_sum=False),
     "ReduceSum": partial(_reduce, is_sum=True),
     "ReduceSumSquare": partial(_reduce, is_sum=True, of_squares=True),
+    "ReduceL2": partial(_reduce, is_sum=True, of_squares=True, with_root=True),
+    "MeanVarianceNormalization": _standardise,
     "GlobalAveragePool": _pool,
     "Transpose": _transpose,
     "Slice": _slice,
