@@ -1,5 +1,6 @@
 """Whether a patched cell may use an operator, decided at each call, or in a graph as it compiles."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -12,6 +13,7 @@ from tbe_ops.mindspore import nodes
 
 _HOOKS = "_forward_pre_hook", "_forward_hook", "_backward_pre_hook", "_backward_hook"
 _WRAPPERS = "_recompute_cell", "_shard_fn", "_saved_tensors_pack_hook", "has_bprop", "_dynamic_shape_inputs"
+_PLAIN = int, float, str, type(None)
 _NARROWED = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 _OF_ANY_CELL = {*vars(nn.Cell()), *dir(nn.Cell), *_NARROWED, "arguments_key", "_func_graph_flags"}
 
@@ -41,6 +43,9 @@ class Guard(ops.PrimitiveWithInfer):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Guard":
         return Guard(memo[id(self.cell)], self.sites)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Guard, (self.cell, self.sites)
 
     def __call__(self, index: int, *tensors: Any) -> bool:
         if not all(isinstance(each, ms.Tensor) and each.device.startswith("CPU") for each in tensors):
@@ -84,9 +89,26 @@ def own_attributes(cell: nn.Cell) -> dict[str, Any]:
 
 
 def settings(cell: nn.Cell) -> tuple[tuple[str, Any], ...]:
-    """The plain values that a cell's code may read, such as an epsilon."""
-    return tuple((name, value) for name, value in own_attributes(cell).items() if isinstance(value, int | float | str))
+    """What a cell's code may read of it and of its class, besides tensors: an epsilon, a method, a configuration."""
+    bases = type(cell).__mro__[: type(cell).__mro__.index(nn.Cell)]
+    names = {name for base in bases for name, value in vars(base).items() if not isinstance(value, property)}
+    names = (names | own_attributes(cell).keys()) - _OF_ANY_CELL
+    return tuple((name, _state(getattr(cell, name))) for name in sorted(names) if not name.startswith("__"))
+
+
+def _state(value: Any) -> Any:
+    """Equal for a value and its copy, until either is changed."""
+    if isinstance(value, _PLAIN):
+        return value
+    if inspect.isroutine(value):
+        return getattr(value, "__func__", value)
+    if isinstance(value, ops.Primitive):
+        return value.name, value.init_attrs
+    if isinstance(value, list | tuple):
+        return [*map(_state, value)]
+    members = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    return type(value), {name: each for name, each in members.items() if isinstance(each, _PLAIN)}
 
 
 def still_has(cell: nn.Cell, found: tuple[tuple[str, Any], ...]) -> bool:
-    return all(getattr(cell, name, None) == value for name, value in found)
+    return all(_state(getattr(cell, name, None)) == value for name, value in found)

@@ -2,6 +2,9 @@
 # ruff: noqa: F811
 
 import copy
+import importlib
+import pickle
+from types import SimpleNamespace
 
 import mindspore as ms
 import numpy as np
@@ -156,6 +159,51 @@ def test_later_changes_are_obeyed(used):
     assert used == ["layer_norm", "layer_norm"]
 
 
+class Configured(Scale):
+    tiny = 1e-6
+
+    def __init__(self):
+        super().__init__()
+        self.config, self.shift = SimpleNamespace(gain=1.0), None
+
+    def scaled(self, x):
+        return x * ops.rsqrt((x * x).mean(-1, True) + self.tiny)
+
+    def construct(self, x):
+        y = self.scaled(x) * self.weight * self.config.gain
+        return y if self.shift is None else y + self.shift
+
+
+def test_whatever_a_norm_reads_may_change():
+    for name, value in [("tiny", 0.5), ("shift", 1.0), ("scaled", ops.tanh), ("config", SimpleNamespace(gain=2.0))]:
+        stock, norm = Configured(), Configured()
+        assert fused.patch(norm).swapped
+        setattr(stock, name, value)
+        setattr(norm, name, value)
+        assert_same(norm(X), stock(X), 0)
+    fused.unpatch(norm)
+    assert_same(pickle.loads(pickle.dumps(norm))(X), stock(X), 0)
+
+
+def test_a_source_file_that_has_changed_is_not_used(tmp_path, monkeypatch):
+    text = "from mindspore import nn, ops\nclass Edited(nn.Cell):\n"
+    text += " def construct(self, x):\n  return self.dense(ops.gelu(x))"
+    (tmp_path / "edited_cell.py").write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    cell = importlib.import_module("edited_cell").Edited()
+    cell.dense = nn.Dense(8, 8)
+    (tmp_path / "edited_cell.py").write_text(text + " * 2")
+    assert "no source that is current" in fused.patch(cell).skipped[""]
+
+
+def test_a_patched_construct_is_compiled_without_complaint(capfd):
+    norm = nn.LayerNorm((8,))
+    expected = norm(X)
+    fused.patch(norm)
+    assert_same(ms.jit(norm.construct)(X), expected)
+    assert "[ERROR]" not in capfd.readouterr().err
+
+
 def test_a_copy_has_its_own_weights(used):
     net = nn.SequentialCell(nn.LayerNorm((8,)), Gated())
     expected = net(X)
@@ -188,6 +236,20 @@ class Detached(Scale):
         return x * ops.stop_gradient(ops.rsqrt((x * x).mean(-1, True) + self.eps)) * self.weight
 
 
+def limited(x):
+    return ops.minimum(x, 6e4)
+
+
+class LimitedNorm(Configured):
+    def construct(self, x):
+        return self.scaled(limited(x)) * self.weight
+
+
+class ShortInputsNorm(Configured):
+    def construct(self, x):
+        return self.scaled(x) * self.weight if x.shape[0] < 4096 else x
+
+
 class KeepsTheActivation(Mlp):
     def construct(self, x):
         hidden = ops.gelu(self.first(x))
@@ -210,6 +272,8 @@ class Rotary(nn.Cell):
         (EpsilonOutside, "its result is not"),
         (ChannelsFirst, "its result is not"),
         (Detached, "its gradients are not"),
+        (LimitedNorm, "may depend on"),
+        (ShortInputsNorm, "may depend on"),
         (KeepsTheActivation, "goes straight into"),
         (FailsHere, "does not run on a small input"),
         (Rotary, "rotations are not recognised"),

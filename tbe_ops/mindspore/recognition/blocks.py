@@ -17,6 +17,7 @@ import numpy as np
 from mindspore import Tensor, mint, nn
 
 from tbe_ops.core.binding import Layout
+from tbe_ops.core.bytecode import meaning
 from tbe_ops.mindspore import functions, guards, nodes, operands
 from tbe_ops.mindspore.recognition.findings import Findings, Unrecognised
 from tbe_ops.operators.products.reference import activate
@@ -155,15 +156,27 @@ def _in_source(cell: nn.Cell, found: Findings) -> None:
         is_in_module = getattr(sys.modules.get(construct.__module__), "__dict__", None) is construct.__globals__
         if construct.__code__.co_freevars or hasattr(construct, "__wrapped__") or not is_in_module:
             raise OSError
-        function: Any = ast.parse(textwrap.dedent(inspect.getsource(construct))).body[0]
+        function = _parsed(construct)
     except (OSError, SyntaxError):
-        reason = "its construct is decorated, is a closure, calls super() or has no source"
+        reason = "its construct is decorated, is a closure, calls super(), or has no source that is current"
     else:
         reason = "no activation that the operators have goes straight into a dense cell"
         if construct.__code__.co_varnames[0] == "self" and not any("__" in name for name in names):
             _Rewriter(cell, function, found).rewrite()
     if not found.sites and any(sign in name.lower() for name in names for sign in _SIGNS):
         raise Unrecognised(reason)
+
+
+def _parsed(construct: Any) -> ast.FunctionDef:
+    text = inspect.getsource(construct)
+    module = ast.parse("if 1:\n" * text[0].isspace() + text)  # `dedent` would change a string of several lines
+    compiled = compile(module, "", "exec", dont_inherit=True).co_consts
+    if meaning(construct.__code__) not in [meaning(each) for each in compiled if inspect.iscode(each)]:
+        raise OSError
+    function = next((each for each in ast.walk(module) if isinstance(each, ast.FunctionDef)), None)
+    if function is None:
+        raise OSError
+    return function
 
 
 class _Rewriter:
@@ -256,7 +269,7 @@ class _Rewriter:
         if isinstance(left, ast.BinOp) and isinstance(left.op, ast.Mult):
             choices = [(left.left, left.right), (left.right, left.left)]
         for activated, up in choices:
-            if not (isinstance(activated, ast.Call) and len(activated.args) == 1):
+            if not (isinstance(activated, ast.Call) and len(activated.args) == 1) or isinstance(up, ast.Constant):
                 continue
             held, source = self._resolve(activated)
             if held is not None and (site := _site(self.cell, dense, held, source, up is not None)):

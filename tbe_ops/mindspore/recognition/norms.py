@@ -1,8 +1,10 @@
 """LayerNorm and RMSNorm over the last axes, however a cell writes them."""
 
 import contextlib
+import dis
 import inspect
 import itertools
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import CodeType
@@ -20,7 +22,11 @@ from tbe_ops.mindspore.recognition.findings import Findings, Unrecognised
 _FLOATS = "float32", "float16", "bfloat16"
 _SURE_SIGNS = {"rsqrt", "Rsqrt", "layer_norm", "rms_norm", "RmsNorm"}
 _SIGNS = _SURE_SIGNS | {"sqrt", "Sqrt", "var", "std", "norm"}
-_READS_OF_DATA = {"asnumpy", "numpy", "item", "tolist", "any", "all", "clamp", "clip", "clip_by_value", "where"}
+_MAY_HIDE = re.compile(  # from a small input
+    r"(as)?numpy|item|tolist|any|all|clamp\w*|clip\w*|where|select|(a|reduce)?(max|min)(imum)?|nan_?to_?num|is_?(nan|inf|finite)"
+    r"|masked_?fill|random",
+    re.IGNORECASE,
+)
 _LEADING_AXES = (6,), (2, 6), (2, 3, 6)
 _QUEUES = 4  # through which PyNative mode passes a launch; each may hold an error
 _USUAL_EPSILONS = 1e-5, 1e-6, 1e-7, 1e-8, 1e-12  # for one that is a default of some function
@@ -82,8 +88,8 @@ def find(cell: nn.Cell, found: Findings) -> None:
         try:
             if not (looks_alike or names & _SIGNS):
                 return
-            if names & _READS_OF_DATA:
-                raise Unrecognised("what it does may depend on its input's values")
+            if any(map(_MAY_HIDE.fullmatch, names)) or any(map(_orders, _code(kind))):
+                raise Unrecognised("what it does may depend on its input's values or length")
             norm = _recognise(cell)
         except Unrecognised:
             if looks_alike:
@@ -126,8 +132,21 @@ def _of_stock(cell: nn.Cell) -> Norm:
 
 
 def _code(kind: type) -> Iterator[CodeType]:
-    for base in kind.__mro__[: kind.__mro__.index(nn.Cell)]:
-        yield from (each.__code__ for each in vars(base).values() if inspect.isfunction(each))
+    """Of its methods, and of the functions outside MindSpore that they lead to."""
+    bases = kind.__mro__[: kind.__mro__.index(nn.Cell)]
+    members = [getattr(each, "__func__", each) for base in bases for each in vars(base).values()]
+    found = [inspect.unwrap(each) for each in members if inspect.isfunction(each)]
+    for function in found:  # which grows
+        yield function.__code__
+        for called in map(function.__globals__.get, function.__code__.co_names * (function.__name__ != "__init__")):
+            if inspect.isfunction(called) and called not in found and not called.__module__.startswith("mindspore."):
+                found.append(called)
+
+
+def _orders(code: CodeType) -> bool:
+    return code.co_name != "__init__" and any(
+        each.opname == "COMPARE_OP" and each.argval in ("<", "<=", ">", ">=") for each in dis.get_instructions(code)
+    )
 
 
 def _noise(*shape: int, seed: int = 0) -> np.ndarray:
@@ -174,7 +193,7 @@ def _recognise(cell: nn.Cell) -> Norm:
     shapes = {name: each.shape for name, each in cell.parameters_and_names(expand=False)}
     holds_tensors = any(isinstance(value, Tensor) for value in vars(cell).values()) or any(True for _ in cell.buffers())
     shape, *others = set(shapes.values()) or [(-1,)]
-    if holds_tensors or others or len(shape) != 1 or len(shapes) > 2:
+    if holds_tensors or others or len(shape) != 1 or shape == (1,) or len(shapes) > 2:
         raise Unrecognised("its tensors are not one scale and one shift along the last axis")
     weights = {name: _noise(*shape, seed=seed) for seed, name in enumerate(shapes, 1)}
     twin = _trial(cell, weights)

@@ -1,7 +1,6 @@
 """A method as a syntax tree: where each value goes, and a copy of the method with some expressions replaced."""
 
 import ast
-import dis
 import functools
 import inspect
 from collections.abc import Iterator
@@ -10,11 +9,11 @@ from typing import Any
 
 from torch import nn
 
+from tbe_ops.core.bytecode import meaning
 from tbe_ops.torch.recognition import code, transcript
 from tbe_ops.torch.recognition.probing import ABSENT
 
 _ALWAYS_EVALUATED = (ast.Call, ast.BinOp, ast.Tuple, ast.Attribute, ast.Subscript, ast.keyword)
-_MEANINGFUL = {*dis.hasname, *dis.hasconst, *dis.haslocal, *dis.hasfree, *dis.hascompare, dis.opmap.get("BINARY_OP")}
 
 
 def dotted(node: ast.AST) -> list[str]:
@@ -55,11 +54,6 @@ def _compiled(tree: ast.FunctionDef, like: CodeType, free: tuple[str, ...] = ())
     return found
 
 
-def _meaning(compiled: CodeType) -> list[Any]:
-    values = [each.argval for each in dis.get_instructions(compiled) if each.opcode in _MEANINGFUL]
-    return [_meaning(each) if isinstance(each, CodeType) else each for each in values]
-
-
 def _parsed(text: str) -> ast.FunctionDef:
     tree = next(each for each in ast.walk(ast.parse(text)) if isinstance(each, ast.FunctionDef))
     tree.decorator_list = []
@@ -77,7 +71,7 @@ def _text(function: Any) -> str | None:
     try:
         lines, first = inspect.getsourcelines(function)
         text = "\n" * (first - 2) + ("if 1:\n" if lines[0][0].isspace() else "\n") + "".join(lines)
-        if _meaning(_code_of(text, function.__code__)) == _meaning(function.__code__):
+        if meaning(_code_of(text, function.__code__)) == meaning(function.__code__):
             return text
     except (OSError, SyntaxError, StopIteration):
         pass

@@ -71,7 +71,10 @@ def is_hooked(module: nn.Module) -> bool:
 
 
 def product_pays(x: Tensor, *, gated: bool) -> bool:
-    """Whether ours is faster than the activation and then PyTorch's product. On a chip the gated one is not."""
+    """Whether ours is faster than the activation and then PyTorch's product.
+
+    On a chip the gated one is modelled to win only for long prompts, so it is not chosen there.
+    """
     if not x.is_cpu:
         return not gated
     if gated and (torch.compiler.is_exporting() or torch.jit.is_tracing()) and torch.onnx.is_in_onnx_export():
