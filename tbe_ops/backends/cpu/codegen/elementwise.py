@@ -6,7 +6,16 @@ from tbe_ops.backends.cpu.codegen.alignment import Alignment
 from tbe_ops.backends.cpu.codegen.builder import LANES, Buffer, Expr, ceil_div, div, minimum, mod
 from tbe_ops.backends.cpu.codegen.evaluator import Evaluator, Prefetcher
 from tbe_ops.backends.cpu.codegen.frame import Frame, Plan, TaskFrame, product
-from tbe_ops.backends.cpu.codegen.graph import Graph, Tensor, TensorKey, is_exponential, is_placeholder, key, upstream
+from tbe_ops.backends.cpu.codegen.graph import (
+    Graph,
+    Tensor,
+    TensorKey,
+    element_type,
+    is_exponential,
+    is_placeholder,
+    key,
+    upstream,
+)
 from tbe_ops.backends.cpu.codegen.index import Index
 
 _PAIR = 2 * LANES  # two 16-bit vectors fill a cache line, which a streaming store should finish in one go
@@ -27,6 +36,8 @@ class ElementwiseSchedule:
         self._outputs, self._full_inputs = outputs, list(filter(is_placeholder, full_tensors))
         rank = len(outputs[0].shape)
         self._exponentials = [tensor for tensor in full_tensors if is_exponential(tensor) and len(tensor.shape) == rank]
+        if any(element_type(tensor) == "float16" for tensor in self._full_inputs):
+            self._exponentials = []  # measured on AVX2: a second loop makes float16 a third slower
 
     def plan(self, frame: Frame) -> Plan:
         return Plan(frame.tasks_for(product(self._pairs(frame)), product(frame.shape(self._outputs[0]))))
