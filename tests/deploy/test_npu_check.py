@@ -131,6 +131,7 @@ def test_another_chip_is_only_compiled_for(cli, cann):
     assert status == 0 and "this machine's NPU is an Ascend910B2" in out and not cann.calls("msopst")
 
 
+@pytest.mark.slow
 def test_a_compile_failure_is_traced_to_its_case(cli, cann):
     cann.add_tool("atc", FAILING_ATC)
     add_npu(cann)
@@ -181,6 +182,7 @@ def test_every_case_and_model_passes_the_strict_atc_on_every_family(cli, cann):
     assert status == 0 and len(report["models"]) == 2 * len(families)
 
 
+@pytest.mark.slow
 def test_any_tmpdir_and_umask_will_do(cli, cann, monkeypatch, tmp_path):
     (tmp_path / "临时 files").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "临时 files"))

@@ -98,6 +98,7 @@ def in_each_process(work, folder, **settings):
     return [torch.load(folder / f"{rank}.pt") for rank in range(PROCESSES)]
 
 
+@pytest.mark.slow
 def test_two_processes_with_one_cold_cache_get_the_gradients_of_one(tmp_path):
     for found in in_each_process(work_with_replicas, tmp_path, TBE_OPS_CACHE=str(tmp_path / "cache")):
         torch.testing.assert_close(found, gradients(lambda model: model, slice(None)), rtol=1e-5, atol=1e-7)

@@ -38,6 +38,7 @@ def assert_accurate(name, **arguments):
 
 
 @pytest.mark.parametrize("isa", [isa.name for isa in host.runnable_instruction_sets()[1:]])
+@pytest.mark.slow
 def test_older_instruction_sets_are_accurate(isa):
     result = subprocess.run([sys.executable, "-c", CHECK_ON, isa], capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr

@@ -209,12 +209,12 @@ def check_graph(seed):
 
 
 def test_random_graphs_match_numpy():
-    schedules = set(map(check_graph, range(150)))
+    schedules = set(map(check_graph, range(70)))
     assert schedules >= {"ElementwiseSchedule", "NormSchedule", "AcrossRowsSchedule", "PlainSchedule"}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", range(150, 750, 100))
+@pytest.mark.parametrize("first", range(70, 770, 100))
 def test_many_more_random_graphs_match_numpy(first):
     for seed in range(first, first + 100):
         check_graph(seed)
