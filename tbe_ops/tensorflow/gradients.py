@@ -12,6 +12,7 @@ import tensorflow as tf
 from tbe_ops.core.declarations import Declaration, attributes_from_node
 from tbe_ops.operators.differentiation import Call, Rule, Tensors
 from tbe_ops.operators.registry import framework_operators
+from tbe_ops.patterns.tensorflow.constants import attribute
 from tbe_ops.tensorflow import arrays
 
 
@@ -40,20 +41,14 @@ def _gradients(
     if not wanted:
         return [None] * len(places)
 
-    rule = make_rule(Call(declaration.name, _attributes(declaration, node), wanted))
+    values = {each.name: attribute(node, each.name) for each in declaration.attributes}
+    rule = make_rule(Call(declaration.name, attributes_from_node(declaration, values), wanted))
     upstream = tuple(  # the gradient of a gather is sparse
         tf.zeros_like(output) if each is None else tf.convert_to_tensor(each)
         for each, output in zip(upstream, node.outputs, strict=True)
     )
     found = rule((*map(given.get, range(len(declaration.inputs))), *node.outputs), upstream)
     return [None if found[place] is None else _like(found[place], given[place]) for place in places]
-
-
-def _attributes(declaration: Declaration, node: Any) -> dict[str, Any]:
-    """A graph gives bytes, and eager execution a string."""
-    values = {each.name: node.get_attr(each.name) for each in declaration.attributes}
-    decoded = {name: value.decode() for name, value in values.items() if isinstance(value, bytes)}
-    return attributes_from_node(declaration, values | decoded)
 
 
 def _like(gradient: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:

@@ -2,6 +2,7 @@
 
 import weakref
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -91,3 +92,9 @@ def _computed(op: tf.Operation, known: _Known) -> list[np.ndarray] | None:
         return [np.asarray(each) for each in tf.nest.flatten(getattr(tf.raw_ops, op.type)(**arguments, **attributes))]
     except tf.errors.OpError:  # such as a division by zero, which is valid in a branch that is never taken
         return None
+
+
+def attribute(op: tf.Operation, name: str) -> Any:
+    """With a string as text. A graph gives it as bytes."""
+    value = op.get_attr(name)
+    return value.decode() if isinstance(value, bytes) else value

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tbe_ops.core.declarations import UNKNOWN, Declaration, Sizes, attributes_from_node, packaged_declarations
 from tbe_ops.patterns import sizes
 from tbe_ops.patterns.sizes import ONE, Size, SymbolicShape, bounded, broadcast_shapes
-from tbe_ops.patterns.tensorflow.constants import constant
+from tbe_ops.patterns.tensorflow.constants import attribute, constant
 
 _Found = Sequence[Size | None] | None  # None for a size, or a shape, that is not known
 
@@ -47,9 +47,8 @@ class Node:
     shapes: Sequence[Any]  # None for an unknown rank
     elements_of: Callable[[tf.Tensor], SymbolicShape | None]
 
-    def __getitem__(self, attribute: str) -> Any:
-        value = self.op.get_attr(attribute)
-        return value.decode() if isinstance(value, bytes) else value
+    def __getitem__(self, name: str) -> Any:
+        return attribute(self.op, name)
 
     def elements(self, place: int) -> SymbolicShape:
         if (found := self.elements_of(self.op.inputs[place])) is None:

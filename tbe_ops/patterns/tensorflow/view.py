@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from tbe_ops.patterns.graph import FLOATS, OUR_TYPES, Graph, Origin, Tensor, einsum_product, like, reduction
-from tbe_ops.patterns.tensorflow.constants import constant
+from tbe_ops.patterns.tensorflow.constants import attribute, constant
 from tbe_ops.patterns.tensorflow.shapes import BATCHED_PRODUCTS, Shapes, integers
 
 _BINARY = {"Add": "add", "AddV2": "add", "AddN": "add", "Sub": "sub", "Mul": "mul", "RealDiv": "div"}
@@ -69,10 +69,8 @@ class TensorFlowGraph(Graph):
             case name if name in ("MatMul", "Einsum", *BATCHED_PRODUCTS) and len(inputs) == 2:
                 step("matmul", *inputs, **_product(op))
             case name if name in OUR_TYPES and not ("absent" in op.node_def.attr and _has_gap(op)):
-                given = {each.name: op.get_attr(each.name) for each in OUR_TYPES[name].attributes}
-                self.add_ours(
-                    origin, inputs, y, {k: v.decode() if isinstance(v, bytes) else v for k, v in given.items()}
-                )
+                given = {each.name: attribute(op, each.name) for each in OUR_TYPES[name].attributes}
+                self.add_ours(origin, inputs, y, given)
             case "IdentityN":  # holds a custom gradient's operands, as in tf.nn.silu
                 for operand, output in zip(inputs, outputs, strict=True):
                     if output.value.consumers():
